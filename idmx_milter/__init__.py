@@ -1,0 +1,3 @@
+"""IDMX for Postfix."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,101 @@
+"""What an answer means for each recipient (errors §2, §3; delivery §5)."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from idmx_milter.protocol import problems
+from idmx_milter.protocol.mailbox import Mailbox
+from idmx_milter.protocol.problems import Problem
+from idmx_milter.protocol.response import Response
+from idmx_milter.protocol.results import Result, Status, parse_results
+from idmx_milter.protocol.text import inert
+
+# Without a problem document these come from a proxy, and by RFC 9110 they invite a retry.
+_RETRYABLE_BARE_STATUSES = {408, 421, 425, 429}
+
+
+class Kind(enum.StrEnum):
+    ACCEPTED = "accepted"
+    REJECTED = "rejected"
+    DEFERRED = "deferred"  # by a result: again under a new key, never by SMTP
+    UNSETTLED = "unsettled"  # the receiver is alive: the same request again, never by SMTP
+    UNREACHABLE = "unreachable"  # the same request again; SMTP after the fallback window
+    NOT_IDMX = "not_idmx"  # SMTP at once
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    kind: Kind
+    dsn: str  # RFC 3463
+    text: str  # inert, and written for the author of the message
+    retry_after: float = 0
+
+
+def unreachable(text: str, dsn: str = "4.4.1") -> Outcome:
+    return Outcome(Kind.UNREACHABLE, dsn, inert(text, 400))
+
+
+def not_idmx(reason: str) -> Outcome:
+    return Outcome(Kind.NOT_IDMX, "2.0.0", inert(reason, 400))
+
+
+def too_large(host: str, size: int, limit: int) -> Outcome:
+    detail = f"{size} bytes exceed its limit of {limit}"
+    return _explain(Kind.REJECTED, host, Problem(problems.MESSAGE_TOO_LARGE.uri, detail))
+
+
+def read_answer(
+    response: Response, recipients: Sequence[Mailbox], host: str, now: float
+) -> dict[Mailbox, Outcome]:
+    """One outcome for each recipient of the POST that `host` answered."""
+    if response.status != 200:
+        return dict.fromkeys(recipients, _of_request(response, host, now))
+    try:
+        results, fault = parse_results(response.body), "no result for this recipient"
+    except ValueError:
+        results, fault = {}, "no readable results"
+    unknown = Outcome(Kind.UNSETTLED, "4.5.0", f"{host} answered 200 with {fault}")
+    return {to: _of_result(results[to], host) if to in results else unknown for to in recipients}
+
+
+def _of_result(result: Result, host: str) -> Outcome:
+    if result.status is Status.ACCEPTED:
+        return Outcome(Kind.ACCEPTED, "2.0.0", f"accepted over IDMX by {host}")
+    return _explain(Kind(result.status), host, result.problem, result.retry_after)
+
+
+def _of_request(response: Response, host: str, now: float) -> Outcome:
+    problem, status = response.problem(), response.status
+    known = problem.known
+    if known is problems.UNSUPPORTED_VERSION and status == known.status:
+        return not_idmx(f"{host} does not serve IDMX v1")
+    if status >= 500:
+        kind = Kind.UNREACHABLE if known in (None, problems.TEMPORARY_FAILURE) else Kind.UNSETTLED
+    elif (
+        status < 400
+        or (known and known.temporary)
+        or (not problem.uri and status in _RETRYABLE_BARE_STATUSES)
+    ):
+        kind = Kind.UNSETTLED
+    else:
+        kind = Kind.REJECTED
+    return _explain(kind, f"{host} (HTTP {status})", problem, response.retry_after(now))
+
+
+def _explain(kind: Kind, who: str, problem: Problem, retry_after: float = 0) -> Outcome:
+    final = kind is Kind.REJECTED
+    if known := problem.known:
+        dsn, title, name = known.dsn, known.title, known.identifier
+    elif final:
+        dsn, title, name = "0.0", "The receiving server refused the message", problem.uri
+    else:
+        dsn, title, name = (
+            problems.TEMPORARY_FAILURE.dsn,
+            problems.TEMPORARY_FAILURE.title,
+            problem.uri,
+        )
+    said = ": ".join(filter(None, [name, problem.detail])) or "nothing more"
+    request = f" (request {problem.request_id})" if problem.request_id else ""
+    text = f"{title}. {who} said {said}{request}"
+    return Outcome(kind, f"{5 if final else 4}.{dsn}", text, retry_after)

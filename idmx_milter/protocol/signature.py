@@ -1,0 +1,159 @@
+"""Signing and verifying requests (RFC 9421; signing §2, §3, §7)."""
+
+import base64
+from dataclasses import dataclass
+from typing import Any
+
+import http_sf
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from idmx_milter.protocol.components import RequestHead, component_value
+from idmx_milter.protocol.digest import format_digest, parse_digest
+from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.mailbox import Mailbox
+from idmx_milter.protocol.text import inert
+
+MESSAGES_PATH = "/v1/messages"
+TAG = "idmx-v1"
+MAX_CLOCK_SKEW = 300
+COVERED = (
+    "@method",
+    "@authority",
+    "@path",
+    "content-digest",
+    "content-type",
+    "content-length",
+    "idempotency-key",
+)
+_COVERED_LIST = "(" + " ".join(f'"{name}"' for name in COVERED) + ")"
+
+
+class SignatureError(ValueError):
+    """The request earns `invalid_signature`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """What a signature says of a request body. It is the same in every retry."""
+
+    content_type: str
+    length: int
+    sha256: bytes
+    idempotency_key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Signer:
+    key_id: KeyId
+    key: Ed25519PrivateKey
+
+    def sign(self, authority: str, content: Content, created: int) -> dict[str, str]:
+        """All header fields of a POST of `content` to `authority`."""
+        fields = {
+            "content-digest": format_digest(content.sha256),
+            "content-type": content.content_type,
+            "content-length": str(content.length),
+            "idempotency-key": content.idempotency_key,
+        }
+        parameters = (
+            f'{_COVERED_LIST};created={created};keyid="{self.key_id}";alg="ed25519";tag="{TAG}"'
+        )
+        values = ("POST", authority, MESSAGES_PATH, *fields.values())
+        lines = {f'"{name}"': value for name, value in zip(COVERED, values, strict=True)}
+        signature = base64.b64encode(self.key.sign(_base(lines, parameters))).decode()
+        return fields | {
+            "signature-input": f"idmx={parameters}",
+            "signature": f"idmx=:{signature}:",
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A well-formed, timely signature. It proves nothing until each check below has passed."""
+
+    key_id: KeyId
+    sha256: bytes
+    base: bytes
+    signature: bytes
+
+    def check_key(self, key: Ed25519PublicKey) -> None:
+        try:
+            key.verify(self.signature, self.base)
+        except InvalidSignature:
+            raise SignatureError(f"the signature does not match the key {self.key_id}") from None
+
+    def check_body(self, sha256: bytes) -> None:
+        if sha256 != self.sha256:
+            raise SignatureError("Content-Digest does not match the body")
+
+    def check_sender(self, sender: Mailbox | None) -> None:
+        if sender is not None and sender.domain != self.key_id.domain:
+            raise SignatureError(f"{self.key_id.domain} cannot sign for {sender.domain}")
+
+
+def read_claim(request: RequestHead, now: float) -> Claim:
+    """The request's IDMX signature, checked as far as is possible without key and body."""
+    label, components, parameters = _select(_dictionary(request, "signature-input"))
+    created, keyid, algorithm = (parameters.get(name) for name in ("created", "keyid", "alg"))
+    # Exact types: a Token equals the same string, and a bare parameter is True, an int.
+    if type(created) is not int or type(keyid) is not str:
+        raise SignatureError("the signature needs an integer created and a string keyid")
+    if type(algorithm) is not str or algorithm != "ed25519":
+        raise SignatureError('the signature needs alg="ed25519"')
+    if abs(created - int(now)) > MAX_CLOCK_SKEW:
+        raise SignatureError(f"created is {abs(created - int(now))} seconds off the clock here")
+    signature, _ = _dictionary(request, "signature").get(label, (None, None))
+    if type(signature) is not bytes:
+        raise SignatureError("the Signature field has no byte sequence under that label")
+    lines = _component_lines(request, components)
+    try:
+        base = _base(lines, http_sf.ser([(components, parameters)]))
+        sha256 = parse_digest(request.field("content-digest"))
+        return Claim(KeyId.parse(keyid), sha256, base, signature)
+    except ValueError as error:
+        raise SignatureError(inert(str(error))) from None
+
+
+def _dictionary(request: RequestHead, name: str) -> dict[str, Any]:
+    if not (value := request.field(name)):
+        raise SignatureError(f"the request has no {name} field")
+    try:
+        members: Any = http_sf.parse(value.encode("latin-1"), tltype="dictionary")
+    except ValueError:
+        raise SignatureError(f"{name} is not a structured dictionary") from None
+    return dict(members)
+
+
+def _select(inputs: dict[str, Any]) -> tuple[str, list[Any], dict[str, Any]]:
+    tagged = [
+        (label, components, parameters)
+        for label, (components, parameters) in inputs.items()
+        if type(parameters.get("tag")) is str and parameters["tag"] == TAG
+    ]
+    if len(tagged) != 1 or not isinstance(tagged[0][1], list):
+        raise SignatureError(f'exactly one signature must have tag="{TAG}"')
+    return tagged[0]
+
+
+def _component_lines(request: RequestHead, components: list[Any]) -> dict[str, str]:
+    lines: dict[str, str] = {}
+    for name, parameters in components:
+        if type(name) is not str:
+            raise SignatureError("a covered component is not a string")
+        identifier = http_sf.ser((name, parameters))
+        if identifier in lines:
+            raise SignatureError(f"{inert(identifier)} is covered twice")
+        try:
+            lines[identifier] = component_value(request, name, parameters)
+        except ValueError as error:
+            raise SignatureError(inert(f"cannot cover {identifier}: {error}")) from None
+    if missing := [name for name in COVERED if f'"{name}"' not in lines]:
+        raise SignatureError(f"the signature must cover {', '.join(missing)}")
+    return lines
+
+
+def _base(lines: dict[str, str], parameters: str) -> bytes:
+    """RFC 9421 §2.5."""
+    covered = "".join(f"{identifier}: {value}\n" for identifier, value in lines.items())
+    return f'{covered}"@signature-params": {parameters}'.encode("ascii")

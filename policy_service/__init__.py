@@ -1,0 +1,1 @@
+"""The socketmap daemon that answers the transport lookups of Postfix."""

@@ -1,0 +1,1 @@
+"""The postfix-idmx command, one module per subcommand."""

@@ -1,0 +1,81 @@
+"""The command line. A command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import sqlite3
+import sys
+from pathlib import Path
+
+from idmx_milter import __version__
+from idmx_milter.config.load import DEFAULT_PATH
+from idmx_milter.errors import OperatorError
+
+COMMANDS = {
+    "setup": "wire into Postfix, make missing keys, print the DNS records",
+    "doctor": "check everything, and say how to mend what is wrong",
+    "status": "show routes, pins, held deliveries and counts",
+    "discover": "look a domain up now, update its route, explain the decision",
+    "key": "make, rotate and show signing keys",
+    "probe": "check any IDMX receiver against the draft",
+    "milter": "run the milter and the transport, which send",
+    "policy": "run the daemon that answers Postfix's transport lookups",
+    "bridge": "run the HTTPS server that receives",
+}
+
+_EXAMPLES = """\
+  postfix-idmx setup --dry-run       see what would change
+  postfix-idmx setup                 switch IDMX on
+  postfix-idmx doctor                check it
+  postfix-idmx setup --undo          take it out again
+"""
+
+
+def _parser(prog: str, description: str, epilog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=prog,
+        description=description,
+        epilog=epilog,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help=f"default: {DEFAULT_PATH}")
+    return parser
+
+
+def main() -> int:
+    listing = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
+    top = _parser(
+        "postfix-idmx",
+        "IDMX for Postfix: mail between domains as signed HTTPS requests, beside SMTP.",
+        f"commands:\n{listing}\nexamples:\n{_EXAMPLES}",
+    )
+    top.add_argument("--version", action="version", version=f"postfix-idmx {__version__}")
+    top.add_argument("command", nargs="?", choices=COMMANDS, metavar="COMMAND", help="see below")
+    top.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="see COMMAND --help")
+    chosen = top.parse_args()
+    if chosen.command is None:
+        top.print_help(sys.stderr)
+        return 2
+    try:
+        command = importlib.import_module(f"idmx_milter.cli.{chosen.command}")
+        parser = _parser(
+            f"postfix-idmx {chosen.command}",
+            command.__doc__ or "",
+            f"examples:\n{command.EXAMPLES}",
+        )
+        parser.set_defaults(config=chosen.config or DEFAULT_PATH)
+        if hasattr(command, "add_arguments"):
+            command.add_arguments(parser)
+        status: int = command.run(parser.parse_args(chosen.rest))
+    except (OperatorError, sqlite3.Error) as error:
+        print(f"postfix-idmx: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        return 1
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        hint = "; run it as root" if isinstance(error, PermissionError) else ""
+        print(f"postfix-idmx: {where}{error.strerror or error}{hint}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,1 @@
+"""The configuration file: its model, and the reader that validates it."""

@@ -1,0 +1,115 @@
+"""The settings, validated and typed. docs/configuration.md explains each."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network
+from pathlib import Path
+from typing import Literal
+
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.schedule import Schedule
+
+Network = IPv4Network | IPv6Network
+Mode = Literal["off", "observe", "on"]
+
+
+@dataclass(frozen=True)
+class Listen:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class KeyFile:
+    key_id: KeyId
+    path: Path
+
+
+@dataclass(frozen=True)
+class Signing:
+    current: KeyFile
+    previous: KeyFile | None  # signs until DNS shows the current key
+
+    @property
+    def keys(self) -> list[KeyFile]:
+        return [self.current, self.previous] if self.previous else [self.current]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    mode: Mode
+    only: frozenset[Domain]
+    never: frozenset[Domain]
+    percent: int
+
+    def exclusion(self, domain: Domain) -> str | None:
+        """Why the domain is outside the rollout, if it is. `observe` excludes nothing."""
+        if self.mode == "off":
+            return "outbound.mode is off"
+        if domain in self.never:
+            return "outbound.never names it"
+        if self.only and domain not in self.only:
+            return "outbound.only does not name it"
+        if self.percent < 100 and _percentile(domain) >= self.percent:
+            return f"it is outside the {self.percent} % of outbound.percent"
+        return None
+
+    def sends(self, domain: Domain) -> bool:
+        return self.mode == "on" and self.exclusion(domain) is None
+
+
+def _percentile(domain: Domain) -> int:
+    """Stable, so raising `percent` only ever adds domains."""
+    return int.from_bytes(hashlib.sha256(domain.encode()).digest()[:8]) % 100
+
+
+@dataclass(frozen=True)
+class Outbound:
+    rollout: Rollout
+    direct: bool
+    override_relayhost: bool
+    allow_networks: tuple[Network, ...]
+    ca_file: Path | None
+    schedule: Schedule
+    route_settle: float
+    request_timeout: float
+
+
+@dataclass(frozen=True)
+class Inbound:
+    listen: Listen
+    hostnames: tuple[str, ...]  # authorities, with the port unless that is 443
+    domains: frozenset[Domain]
+    certificate: Path
+    private_key: Path
+    inject: Literal["smtpd", "sendmail"]
+    store: str | None
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    state_dir: Path
+    postfix_dir: Path
+    signing: Mapping[Domain, Signing]
+    outbound: Outbound
+    inbound: Inbound | None
+    metrics: Listen | None
+    testing: bool
+
+    @property
+    def routes_table(self) -> str:
+        return f"lmdb:{self.state_dir}/routes"
+
+    @property
+    def outbound_dir(self) -> Path:
+        return self.state_dir / "outbound"
+
+    @property
+    def inbound_dir(self) -> Path:
+        return self.state_dir / "inbound"

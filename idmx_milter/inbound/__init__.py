@@ -1,0 +1,1 @@
+"""Receiving: the bridge from IDMX requests to Postfix."""

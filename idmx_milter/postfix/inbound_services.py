@@ -1,0 +1,43 @@
+"""The master.cf entries that receiving needs."""
+
+from collections.abc import Sequence
+
+from idmx_milter.config.model import Inbound
+from idmx_milter.postfix import names
+from idmx_milter.postfix.settings import port_of
+from idmx_milter.postfix.syntax import Service
+
+_DOOR_OPTIONS = {
+    "mynetworks": "",
+    "smtpd_authorized_xclient_hosts": "static:all",
+    "smtpd_tls_security_level": "none",
+    "smtpd_sasl_auth_enable": "no",
+    "smtpd_upstream_proxy_protocol": "",
+    "smtpd_discard_ehlo_keywords": "",
+    "smtpd_discard_ehlo_keyword_address_maps": "",
+    "local_header_rewrite_clients": "",
+    # One connection serves many senders, so one sender's errors must not end or slow it.
+    "smtpd_soft_error_limit": "1000000",
+    "smtpd_hard_error_limit": "1000000",
+    "smtpd_junk_command_limit": "1000000",
+    "smtpd_error_sleep_time": "0",
+}
+
+
+def public_smtpd(services: Sequence[Service]) -> Service | None:
+    """The smtpd that takes mail from the internet, on port 25 or behind postscreen."""
+    servers = [service for service in services if service.command == "smtpd"]
+    public = [server for server in servers if port_of(server) == 25 or server.fields[1] == "pass"]
+    return public[0] if public else None
+
+
+def inbound_services(inbound: Inbound, services: Sequence[Service], log_name: str) -> list[Service]:
+    """The door inherits the overrides of the public smtpd, and so its filters."""
+    public = public_smtpd(services)
+    door = Service.parse(
+        f"{names.INBOUND_DOOR} unix n - {public.fields[4] if public else '-'} - - smtpd"
+    )
+    inherited = public.options if public else {}
+    return [
+        door.with_options(inherited | _DOOR_OPTIONS | {"syslog_name": f"{log_name}/$service_name"})
+    ]

@@ -1,0 +1,99 @@
+"""One Postfix instance, reached through its own commands."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from idmx_milter.errors import OperatorError
+from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.syntax import Service
+from idmx_milter.protocol.text import inert
+
+_SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/usr/local/sbin"])
+_LOOKUP_TIMEOUT = 10
+
+
+class PostfixError(OperatorError):
+    pass
+
+
+def find_tool(name: str) -> str:
+    if not (path := shutil.which(name, path=_SEARCH_PATH)):
+        raise PostfixError(f"the command '{name}' is missing; is Postfix installed?")
+    return path
+
+
+@dataclass(frozen=True)
+class Postfix:
+    """Every method blocks; daemons call them in a thread."""
+
+    config_dir: Path
+
+    def command(self, tool: str, *arguments: str) -> list[str]:
+        return [find_tool(tool), "-c", str(self.config_dir), *arguments]
+
+    def run(
+        self,
+        tool: str,
+        *arguments: str,
+        lines: Iterable[str] = (),
+        quiet_statuses: Sequence[int] = (0,),
+        timeout: float = 60,
+        cwd: Path | None = None,
+    ) -> str:
+        try:
+            done = subprocess.run(
+                self.command(tool, *arguments),
+                input="".join(f"{line}\n" for line in lines),
+                capture_output=True,
+                encoding="utf-8",
+                errors="surrogateescape",
+                timeout=timeout,
+                cwd=cwd,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise PostfixError(f"{tool} gave no answer in {timeout} s") from None
+        except OSError as error:
+            raise PostfixError(f"{tool}: {error}") from None
+        if done.returncode not in quiet_statuses or " fatal: " in done.stderr:
+            said = done.stderr.strip() or f"{tool} failed with status {done.returncode}"
+            raise PostfixError(inert(" ".join(said.splitlines()[-3:]), 500))
+        return done.stdout
+
+    def parameters(self, *options: str) -> dict[str, str]:
+        pairs = (line.partition("=") for line in self.run("postconf", *options).split("\n") if line)
+        return {name.strip(): value.strip() for name, _, value in pairs}
+
+    def services(self, *options: str) -> tuple[Service, ...]:
+        lines = self.run("postconf", "-M", *options).split("\n")
+        return tuple(Service.parse(line) for line in lines if line)
+
+    def settings(self) -> Settings:
+        if not (self.config_dir / "main.cf").exists():
+            raise PostfixError(f"{self.config_dir} has no main.cf; check postfix.config_dir")
+        return Settings(self.parameters("-x"), self.services("-x"))
+
+    def lookup(self, tables: Sequence[str], keys: Iterable[str], cwd: Path) -> dict[str, str]:
+        """The first value for each key that has one. `cwd` anchors relative socket paths."""
+        if not tables:
+            return {}
+        # The proxymap service is private to Postfix, so open those tables directly.
+        direct = [table.removeprefix("proxy:") for table in tables]
+        found = self.run(
+            "postmap",
+            *("-q", "-", *direct),
+            lines=dict.fromkeys(keys),
+            quiet_statuses=(0, 1),
+            timeout=_LOOKUP_TIMEOUT,
+            cwd=cwd,
+        )
+        pairs = (line.partition("\t") for line in found.split("\n") if line)
+        return {key: value for key, _, value in pairs}
+
+    def is_running(self) -> bool:
+        done = subprocess.run(self.command("postfix", "status"), capture_output=True, check=False)
+        return done.returncode == 0

@@ -1,0 +1,36 @@
+"""Postfix's queue, through postqueue(1)."""
+
+import json
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from idmx_milter.postfix.instance import Postfix, PostfixError
+
+
+@dataclass(frozen=True)
+class Queued:
+    queue_id: str
+    queue: str  # deferred, active, hold, incoming or maildrop
+    recipients: list[tuple[str, str]]  # each address, and why it was last delayed
+
+
+def list_queue(postfix: Postfix) -> Iterator[Queued]:
+    """Raises PostfixError at the end if the listing was not whole."""
+    command = postfix.command("postqueue", "-j")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout
+        for line in process.stdout:
+            try:
+                entry = json.loads(line.decode(errors="replace"), strict=False)
+            except ValueError:
+                raise PostfixError("postqueue -j printed a line that is not JSON") from None
+            recipients = [(to["address"], to.get("delay_reason", "")) for to in entry["recipients"]]
+            yield Queued(entry["queue_id"], entry["queue_name"], recipients)
+    if process.returncode:
+        raise PostfixError("postqueue -j failed; is Postfix running?")
+
+
+def retry_now(postfix: Postfix, queue_id: str) -> None:
+    """Has no effect on a message that is active, on hold or gone."""
+    postfix.run("postqueue", "-i", queue_id, timeout=10)

@@ -1,0 +1,67 @@
+"""Postfix's configuration at one moment, as `postconf` reports it."""
+
+import socket
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from idmx_milter.postfix.syntax import Service, split_list
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All values are expanded. A parameter that this Postfix lacks reads as empty."""
+
+    parameters: Mapping[str, str]
+    services: tuple[Service, ...]
+
+    def __getitem__(self, name: str) -> str:
+        return self.parameters.get(name, "")
+
+    def items(self, name: str) -> list[str]:
+        return split_list(self[name])
+
+    def enabled(self, name: str) -> bool:
+        return self[name].lower() == "yes"
+
+    def service(self, name: str) -> Service | None:
+        return next((service for service in self.services if service.name == name), None)
+
+    def seen_by(self, service: Service | None) -> "Settings":
+        """With the `-o` overrides of one service."""
+        if service is None:
+            return self
+        return Settings(ChainMap(service.options, dict(self.parameters)), self.services)
+
+    @property
+    def queue_directory(self) -> Path:
+        return Path(self["queue_directory"])
+
+    @property
+    def socket_directory(self) -> Path:
+        """Inside the chroot, where Postfix's services know it as `idmx/`."""
+        return self.queue_directory / "idmx"
+
+    @property
+    def origin(self) -> str:
+        """`myorigin`, which on Debian may name a file that holds it."""
+        origin = self["myorigin"]
+        return Path(origin).read_text().strip() if origin.startswith("/") else origin
+
+    @property
+    def smtp_service(self) -> Service | None:
+        """The service that delivers to other domains, if it is Postfix's SMTP client."""
+        service = self.service(self["default_transport"].partition(":")[0])
+        return service if service and service.command == "smtp" else None
+
+
+def port_of(service: Service) -> int | None:
+    """The TCP port that a service listens on, if it has a known one."""
+    if service.fields[1] != "inet":
+        return None
+    port = service.name.rpartition(":")[2]
+    try:
+        return int(port) if port.isdecimal() else socket.getservbyname(port, "tcp")
+    except OSError:
+        return None

@@ -1,0 +1,136 @@
+"""A small streaming SMTP client for Postfix's own smtpd on a Unix socket."""
+
+import asyncio
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from idmx_milter.protocol.text import inert
+
+COMMAND_TIMEOUT = 60
+CONTENT_TIMEOUT = 600  # RFC 5321 §4.5.3.2.6
+
+_REPLY_LINE = re.compile(rb"([2-5][0-9][0-9])(?:([ -])(.*?))?\r?\n", re.DOTALL)
+_DSN = re.compile(r"[245]\.[0-9]{1,3}\.[0-9]{1,3}(?= |$)")
+_QUEUED_AS = re.compile(r"queued as ([0-9A-Za-z]+)")
+_PIPELINE_DEPTH = 100  # so that neither side fills the socket while the other writes
+
+
+class SmtpError(Exception):
+    """The session broke. Whatever was under way may or may not have been queued."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    code: int
+    lines: tuple[str, ...]  # inert
+
+    def __str__(self) -> str:
+        return f"{self.code} {' '.join(self.lines)}"
+
+    @property
+    def ok(self) -> bool:
+        return self.code < 300
+
+    @property
+    def dsn(self) -> str:
+        match = _DSN.match(self.lines[0])
+        return match[0] if match else f"{self.code // 100}.0.0"
+
+    @property
+    def queue_id(self) -> str | None:
+        match = _QUEUED_AS.search(self.lines[-1])
+        return match[1] if match else None
+
+
+class SmtpSession:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def open(cls, path: Path, helo: str) -> "SmtpSession":
+        try:
+            async with asyncio.timeout(COMMAND_TIMEOUT):
+                session = cls(*await asyncio.open_unix_connection(path))
+        except OSError as error:
+            raise SmtpError(f"connect to {path}: {error.strerror or 'timed out'}") from None
+        try:
+            greeting = await session.reply()
+            if not greeting.ok or not (greeting := await session.command(f"EHLO {helo}")).ok:
+                raise SmtpError(f"{path} said: {greeting}")
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    async def command(self, line: str) -> Reply:
+        return (await self.pipeline([line]))[0]
+
+    async def pipeline(self, lines: Sequence[str]) -> list[Reply]:
+        """RFC 2920."""
+        if any("\r" in line or "\n" in line for line in lines):
+            raise ValueError("an SMTP command cannot hold a line end")
+        replies: list[Reply] = []
+        for start in range(0, len(lines), _PIPELINE_DEPTH):
+            group = lines[start : start + _PIPELINE_DEPTH]
+            commands = "".join(f"{line}\r\n" for line in group)
+            await self._send(commands.encode(errors="surrogateescape"))
+            replies += await self._replies(len(group), COMMAND_TIMEOUT)
+        return replies
+
+    async def send_content(self, size: int, chunks: Iterable[bytes]) -> Reply:
+        """One BDAT (RFC 3030), so that nothing in the content can end the message."""
+        lead, sent = b"BDAT %d LAST\r\n" % size, 0
+        for chunk in chunks:
+            if (sent := sent + len(chunk)) > size:
+                break
+            await self._send(lead + chunk)
+            lead = b""
+        if sent != size:
+            self.close()
+            raise SmtpError("the content is not of the announced size")
+        if lead:
+            await self._send(lead)
+        return await self.reply(CONTENT_TIMEOUT)
+
+    async def reply(self, timeout: float = COMMAND_TIMEOUT) -> Reply:
+        return (await self._replies(1, timeout))[0]
+
+    def quit(self) -> None:
+        """Ends the session between transactions, without waiting for the reply."""
+        if not self._writer.is_closing():
+            self._writer.write(b"QUIT\r\n")
+            self._writer.close()
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    async def _send(self, data: bytes) -> None:
+        if self._writer.is_closing():
+            raise SmtpError("Postfix closed the connection")
+        self._writer.write(data)
+        if self._writer.transport.get_write_buffer_size():
+            try:
+                async with asyncio.timeout(COMMAND_TIMEOUT):
+                    await self._writer.drain()
+            except OSError as error:
+                raise SmtpError(f"writing to Postfix: {error.strerror or 'timed out'}") from None
+
+    async def _replies(self, count: int, timeout: float) -> list[Reply]:
+        try:
+            async with asyncio.timeout(timeout):
+                return [await self._read_reply() for _ in range(count)]
+        except OSError as error:
+            raise SmtpError(f"reading from Postfix: {error.strerror or 'timed out'}") from None
+        except (EOFError, asyncio.LimitOverrunError):
+            raise SmtpError("Postfix closed the connection") from None
+
+    async def _read_reply(self) -> Reply:
+        lines = []
+        while match := _REPLY_LINE.fullmatch(await self._reader.readuntil(b"\n")):
+            lines.append(inert((match[3] or b"").decode(errors="replace"), 500))
+            if match[2] != b"-":
+                return Reply(int(match[1]), tuple(lines))
+        raise SmtpError("Postfix sent something that is not an SMTP reply")

@@ -1,0 +1,85 @@
+"""The little of main.cf and master.cf syntax that `postconf` leaves to its caller."""
+
+import re
+from dataclasses import dataclass, replace
+
+_TIME_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def split_list(value: str, separators: str = ", \t\r\n") -> list[str]:
+    """Items separated by commas or white space. Text in braces stays together."""
+    items, start, depth = [], 0, 0
+    for position, character in enumerate(value):
+        depth += (character == "{") - (character == "}")
+        if character in separators and depth <= 0:
+            items.append(value[start:position])
+            start = position + 1
+    return [item for item in (*items, value[start:]) if item]
+
+
+def unbrace(item: str) -> str:
+    return item[1:-1].strip() if item.startswith("{") and item.endswith("}") else item
+
+
+def reference_to(parameter: str) -> re.Pattern[str]:
+    """Matches `$name`, `${name}` and `$(name)`."""
+    return re.compile(rf"\$(?:{parameter}\b|\{{{parameter}\}}|\({parameter}\))")
+
+
+def seconds(value: str, default_unit: str) -> int:
+    number = value.rstrip("".join(_TIME_UNITS))
+    return int(number) * _TIME_UNITS[value[len(number) :] or default_unit]
+
+
+@dataclass(frozen=True)
+class Service:
+    """One entry of master.cf."""
+
+    fields: tuple[str, ...]  # name, type, private, unprivileged, chroot, wakeup, limit, command
+    arguments: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, line: str) -> "Service":
+        words = split_list(line, " \t")
+        return cls(tuple(words[:8]), tuple(words[8:]))
+
+    def __str__(self) -> str:
+        return " ".join(self.fields + self.arguments)
+
+    @property
+    def name(self) -> str:
+        return self.fields[0]
+
+    @property
+    def key(self) -> str:
+        """As `postconf -M` names the entry."""
+        return f"{self.fields[0]}/{self.fields[1]}"
+
+    @property
+    def command(self) -> str:
+        return self.fields[7]
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The `-o` overrides."""
+        pairs = (unbrace(self.arguments[index]).partition("=") for index in self._option_indexes())
+        return {name.strip(): value.strip() for name, _, value in pairs}
+
+    def with_options(self, options: dict[str, str]) -> "Service":
+        """Changes overrides where they stand, and appends the new ones."""
+        arguments, new = list(self.arguments), dict(options)
+        for index in self._option_indexes():
+            name = unbrace(arguments[index]).partition("=")[0].strip()
+            if name in options:
+                arguments[index] = _option(name, options[name])
+                new.pop(name, None)
+        for name, value in new.items():
+            arguments += ["-o", _option(name, value)]
+        return replace(self, arguments=tuple(arguments))
+
+    def _option_indexes(self) -> list[int]:
+        return [index + 1 for index, word in enumerate(self.arguments[:-1]) if word == "-o"]
+
+
+def _option(name: str, value: str) -> str:
+    return f"{{{name}={value}}}" if re.search(r"\s", value) else f"{name}={value}"

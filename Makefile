@@ -1,0 +1,38 @@
+PYTHON ?= /usr/bin/python3
+BIN := .venv/bin
+BUILD_PACKAGES := python3-venv python3-dev gcc libc6-dev libmilter-dev
+LAB_PACKAGES := postfix postfix-lmdb opendkim nsd iproute2 netbase
+TEST_PACKAGES := git redis-server nginx-light postsrsd sasl2-bin libsasl2-modules
+
+.PHONY: demo test lint lock lab
+
+demo: lab
+	@scripts/in-lab $(BIN)/python -m tests.demo
+
+test: lab
+	@scripts/install-packages $(TEST_PACKAGES)
+	scripts/in-lab $(BIN)/pytest -q -n 6 --dist loadfile $(TESTS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python scripts/check_imports.py
+
+# Needs uv.
+lock:
+	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml -o requirements.lock
+	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --extra dev -c requirements.lock -o requirements-dev.lock
+
+lab: .venv/installed
+	@scripts/install-packages $(LAB_PACKAGES)
+
+.venv/installed: requirements-dev.lock pyproject.toml
+	@scripts/install-packages $(BUILD_PACKAGES)
+	@echo "Installing the locked Python libraries into .venv"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install -q -r requirements-dev.lock
+	@$(BIN)/pip install -q --no-deps --no-build-isolation -e .
+	@touch $@

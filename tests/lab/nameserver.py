@@ -1,0 +1,80 @@
+"""nsd, authoritative for the root, and so for every name in the lab."""
+
+import signal
+
+import dns.exception
+import dns.message
+import dns.query
+
+from tests.lab.namespace import run
+from tests.lab.process import Process
+
+ADDRESS = "127.0.0.53"
+BROKEN_ZONE = "servfail.test"  # every name in it gets SERVFAIL
+
+
+class Nameserver:
+    def __init__(self, directory):
+        directory.mkdir()
+        self._directory = directory
+        self._records = {}
+        self._serial = 0
+        self.negative_ttl = 1
+        (directory / "nsd.conf").write_text(f"""
+server:
+    ip-address: {ADDRESS}
+    username: ""
+    chroot: ""
+    database: ""
+    pidfile: ""
+    zonesdir: {directory}
+    zonelistfile: {directory}/zone.list
+    xfrdfile: ""
+    xfrdir: {directory}
+    xfrd-reload-timeout: 0
+    zonefiles-check: yes
+    rrl-ratelimit: 0
+    rrl-size: 1
+    xfrd-tcp-max: 1
+    xfrd-tcp-pipeline: 1
+remote-control:
+    control-enable: no
+zone:
+    name: .
+    zonefile: root.zone
+zone:
+    name: {BROKEN_ZONE}
+""")
+        self.process = Process(["nsd", "-d", "-c", directory / "nsd.conf"], directory / "output")
+
+    def set(self, name, record_type, *values, ttl=300, publish=True):
+        """Replaces a record set; with no values, removes it."""
+        self._records[name.rstrip("."), record_type] = (ttl, values)
+        if publish:
+            self.publish()
+
+    def publish(self):
+        """Returns once the records are being served. Starts nsd if it is stopped."""
+        self._serial += 1
+        lines = [f". 300 SOA ns. lab. {self._serial} 1 1 1 {self.negative_ttl}", ". 300 NS ns."]
+        for (name, record_type), (ttl, values) in self._records.items():
+            lines += [f"{name}. {ttl} {record_type} {value}" for value in values]
+        zone = self._directory / "root.zone"
+        zone.write_text("\n".join(lines) + "\n")
+        run("nsd-checkzone", ".", zone)
+        if self.process.running:
+            self.process.signal(signal.SIGHUP)
+        else:
+            self.process.launch()
+        # For a moment the old server process answers beside the new one.
+        self.process.wait_until(lambda: all(self._served() == self._serial for _ in range(20)))
+
+    def stop(self):
+        self.process.stop()
+
+    def _served(self):
+        try:
+            answer = dns.query.udp(dns.message.make_query(".", "SOA"), ADDRESS, timeout=0.1).answer
+        except (OSError, dns.exception.DNSException):
+            return None
+        return answer[0][0].serial if answer else None

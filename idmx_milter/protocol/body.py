@@ -129,7 +129,8 @@ class BodyParser:
     def _take(self, content: bytes) -> bytes:
         if self._part_headers is not None:
             headers, blank_line, content = (self._part_headers + content).partition(b"\r\n\r\n")
-            if len(headers) > MAX_PART_HEADERS:
+            # Unfinished headers may end in the first three bytes of the empty line.
+            if len(headers) > MAX_PART_HEADERS + (0 if blank_line else 3):
                 raise BodyError(f"the headers of a part exceed {MAX_PART_HEADERS} bytes")
             self._part_headers = headers
             if blank_line:

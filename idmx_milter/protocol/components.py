@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, quote
 
@@ -21,56 +22,81 @@ class RequestHead:
         return ", ".join(line.strip(" \t") for line in self.fields.get(name, ()))
 
 
-def component_value(request: RequestHead, name: str, parameters: Mapping[str, Any]) -> str:
-    """Raises ValueError if the request has no such component."""
-    if name == "@query-param" and set(parameters) == {"name"}:
-        return _query_parameter(request.query, parameters["name"])
-    if name.startswith("@"):
+class Components:
+    """Parses a field or the query once, however many of its members a signature covers."""
+
+    def __init__(self, request: RequestHead) -> None:
+        self._request = request
+        self._dictionaries: dict[str, Any] = {}
+
+    def value(self, name: str, parameters: Mapping[str, Any]) -> str:
+        """Raises ValueError if the request has no such component."""
+        for parameter, value in parameters.items():
+            if not (type(value) is str if parameter in ("key", "name") else value is True):
+                raise ValueError(f"its parameter {parameter} has the wrong type")
+        if name == "@query-param" and set(parameters) == {"name"}:
+            return self._query_parameter(parameters["name"])
+        if not name.startswith("@"):
+            return self._field(name, parameters)
         if parameters:
             raise ValueError("it takes no parameters")
-        return _derived(request, name)
-    if name not in request.fields:
-        raise ValueError("the request has no such field")
-    if not parameters:
-        return request.field(name)
-    if set(parameters) == {"bs"}:
-        return http_sf.ser([line.strip(" \t").encode("latin-1") for line in request.fields[name]])
-    if set(parameters) <= {"sf", "key"}:
-        return _structured(request.field(name).encode("latin-1"), parameters.get("key"))
-    raise ValueError("its parameters do not apply to a request header")
+        return self._derived(name)
 
+    def _derived(self, name: str) -> str:
+        request = self._request
+        target = request.path + (f"?{request.query}" if request.query else "")
+        values = {
+            "@method": request.method,
+            "@authority": request.authority,
+            "@path": request.path,
+            "@query": f"?{request.query}",
+            "@scheme": "https",
+            "@request-target": target,
+            "@target-uri": f"https://{request.authority}{target}",
+        }
+        if name not in values:
+            raise ValueError("it is not a component of a request")
+        return values[name]
 
-def _derived(request: RequestHead, name: str) -> str:
-    target = request.path + (f"?{request.query}" if request.query else "")
-    values = {
-        "@method": request.method,
-        "@authority": request.authority,
-        "@path": request.path,
-        "@query": f"?{request.query}",
-        "@scheme": "https",
-        "@request-target": target,
-        "@target-uri": f"https://{request.authority}{target}",
-    }
-    if name not in values:
-        raise ValueError("it is not a component of a request")
-    return values[name]
+    @cached_property
+    def _query(self) -> dict[str, list[str]]:
+        values: dict[str, list[str]] = {}
+        for name, value in parse_qsl(self._request.query, keep_blank_values=True):
+            values.setdefault(_percent_encode(name), []).append(_percent_encode(value))
+        return values
 
+    def _query_parameter(self, name: str) -> str:
+        if len(self._query.get(name, ())) != 1:
+            raise ValueError("the query must have that parameter once")
+        return self._query[name][0]
 
-def _query_parameter(query: str, name: object) -> str:
-    pairs = parse_qsl(query, keep_blank_values=True)
-    values = [value for key, value in pairs if quote(key, safe="*") == name]
-    if len(values) != 1:
-        raise ValueError("the query must have that parameter once")
-    return quote(values[0], safe="*")
-
-
-def _structured(value: bytes, key: object) -> str:
-    if key is None:
+    def _field(self, name: str, parameters: Mapping[str, Any]) -> str:
+        request = self._request
+        if name not in request.fields:
+            raise ValueError("the request has no such field")
+        if not parameters:
+            return request.field(name)
+        if set(parameters) == {"bs"}:
+            lines = request.fields[name]
+            return http_sf.ser([line.strip(" \t").encode("latin-1") for line in lines])
+        if not set(parameters) <= {"sf", "key"}:
+            raise ValueError("its parameters do not apply to a request header")
+        if "key" in parameters:
+            if parameters["key"] not in self._dictionary(name):
+                raise ValueError("the field has no such member")
+            return http_sf.ser([self._dictionary(name)[parameters["key"]]])
         try:
-            return http_sf.ser(http_sf.parse(value, tltype="dictionary"))
-        except ValueError:
-            return http_sf.ser(http_sf.parse(value, tltype="list"))
-    members: Any = http_sf.parse(value, tltype="dictionary")
-    if type(key) is not str or key not in members:
-        raise ValueError("the field has no such member")
-    return http_sf.ser([members[key]])
+            return http_sf.ser(self._dictionary(name))
+        except ValueError:  # a list, or an item, which reads as a list of one
+            return http_sf.ser(http_sf.parse(request.field(name).encode("latin-1"), tltype="list"))
+
+    def _dictionary(self, name: str) -> Any:
+        if name not in self._dictionaries:
+            value = self._request.field(name).encode("latin-1")
+            self._dictionaries[name] = http_sf.parse(value, tltype="dictionary")
+        return self._dictionaries[name]
+
+
+def _percent_encode(text: str) -> str:
+    """§2.2.8: the form-urlencoded set, which unlike `quote` has the tilde and not the star."""
+    return quote(text, safe="*").replace("~", "%7E")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from idmx_milter.protocol.domain import Domain, parse_domain, typed_domain
 
 MAX_LOCAL_OCTETS = 64
+_LONGEST_SPELLING = 2 * MAX_LOCAL_OCTETS + 2  # in quotes, with every character escaped
 
 # UTF8-non-ascii, without the C1 controls
 _NON_ASCII = "\u00a0-\ud7ff\ue000-\U0010ffff"
@@ -44,11 +45,11 @@ class Mailbox:
         local, at, domain = text.rpartition("@")
         if not at:
             raise ValueError("the address has no @")
-        if not _DOT_STRING.fullmatch(local):
+        if len(local) <= _LONGEST_SPELLING and not _DOT_STRING.fullmatch(local):
             if not _QUOTED_STRING.fullmatch(local):
                 raise ValueError("the local part is neither a dot-string nor a quoted string")
             local = _minimal(unquote(local))
-        if len(local.encode()) > MAX_LOCAL_OCTETS:
+        if len(local) > _LONGEST_SPELLING or len(local.encode()) > MAX_LOCAL_OCTETS:
             raise ValueError(f"the local part is longer than {MAX_LOCAL_OCTETS} octets")
         return cls(local, read_domain(domain), text)
 

@@ -9,6 +9,7 @@ from email.utils import parsedate_to_datetime
 from idmx_milter.protocol import documents
 from idmx_milter.protocol.problems import Problem
 
+LONGEST_WAIT = 2**31  # seconds; far past give-up, and small enough to store
 _SECONDS = re.compile(r"[0-9]{1,30}")
 
 
@@ -37,9 +38,9 @@ class Response:
         """Seconds to wait (§10.2.3). A date is read on the peer's clock."""
         value = self.fields.get("retry-after", "").strip()
         if _SECONDS.fullmatch(value):
-            return int(value)
+            return min(int(value), LONGEST_WAIT)
         date = parse_date(value)
-        return 0 if date is None else max(0, date - now - self.clock_offset(now))
+        return 0 if date is None else min(max(0, date - now - self.clock_offset(now)), LONGEST_WAIT)
 
 
 def parse_date(text: str) -> float | None:

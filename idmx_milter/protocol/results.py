@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from idmx_milter.protocol import documents
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.problems import Problem
+from idmx_milter.protocol.response import LONGEST_WAIT
 
 
 class Status(enum.StrEnum):
@@ -70,5 +71,5 @@ def parse_results(body: bytes) -> dict[Mailbox, Result]:
 
 def _seconds(value: object) -> float:
     if isinstance(value, int | float) and not isinstance(value, bool) and value > 0:
-        return min(value, 2**31)
+        return min(value, LONGEST_WAIT)
     return 0

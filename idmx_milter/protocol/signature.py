@@ -8,7 +8,7 @@ import http_sf
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from idmx_milter.protocol.components import RequestHead, component_value
+from idmx_milter.protocol.components import Components, RequestHead
 from idmx_milter.protocol.digest import format_digest, parse_digest
 from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.protocol.mailbox import Mailbox
@@ -137,6 +137,7 @@ def _select(inputs: dict[str, Any]) -> tuple[str, list[Any], dict[str, Any]]:
 
 
 def _component_lines(request: RequestHead, components: list[Any]) -> dict[str, str]:
+    available = Components(request)
     lines: dict[str, str] = {}
     for name, parameters in components:
         if type(name) is not str:
@@ -145,7 +146,7 @@ def _component_lines(request: RequestHead, components: list[Any]) -> dict[str, s
         if identifier in lines:
             raise SignatureError(f"{inert(identifier)} is covered twice")
         try:
-            lines[identifier] = component_value(request, name, parameters)
+            lines[identifier] = available.value(name, parameters)
         except ValueError as error:
             raise SignatureError(inert(f"cannot cover {identifier}: {error}")) from None
     if missing := [name for name in COVERED if f'"{name}"' not in lines]:

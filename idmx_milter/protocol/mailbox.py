@@ -38,7 +38,10 @@ class Mailbox:
     @classmethod
     def from_smtp(cls, text: str) -> "Mailbox":
         """A mailbox from an SMTP path without its brackets, brought into IDMX's form."""
-        return cls._split(text, typed_domain)
+        mailbox = cls._split(text, typed_domain)
+        if (domain := text.rpartition("@")[2]) != domain.strip():
+            raise ValueError("the domain has white space around it")
+        return mailbox
 
     @classmethod
     def _split(cls, text: str, read_domain: Callable[[str], Domain]) -> "Mailbox":

@@ -87,6 +87,12 @@ def test_the_limit_counts_octets_of_the_minimal_form():
             Mailbox.from_smtp(f"{local}@b.example")
 
 
+@pytest.mark.parametrize("address", ["a@b.example\r", "a@\x1cb.example", "a@b.example\x85"])
+def test_an_smtp_address_cannot_carry_a_control_beside_its_domain(address):
+    with pytest.raises(ValueError, match="white space"):
+        Mailbox.from_smtp(address)
+
+
 def test_local_parts_are_never_normalised():
     spelled = ["bob@b.example", "Bob@b.example", "\u00fc@b.example", "u\u0308@b.example"]
     assert len({Mailbox.parse(address) for address in spelled}) == 4

@@ -26,7 +26,6 @@ COVERED = (
     "content-length",
     "idempotency-key",
 )
-_COVERED_LIST = "(" + " ".join(f'"{name}"' for name in COVERED) + ")"
 
 
 class SignatureError(ValueError):
@@ -56,16 +55,21 @@ class Signer:
             "content-length": str(content.length),
             "idempotency-key": content.idempotency_key,
         }
-        parameters = (
-            f'{_COVERED_LIST};created={created};keyid="{self.key_id}";alg="ed25519";tag="{TAG}"'
-        )
         values = ("POST", authority, MESSAGES_PATH, *fields.values())
-        lines = {f'"{name}"': value for name, value in zip(COVERED, values, strict=True)}
-        signature = base64.b64encode(self.key.sign(_base(lines, parameters))).decode()
-        return fields | {
-            "signature-input": f"idmx={parameters}",
-            "signature": f"idmx=:{signature}:",
-        }
+        parameters = f'created={created};keyid="{self.key_id}";alg="ed25519";tag="{TAG}"'
+        return fields | sign_components(
+            self.key, dict(zip(COVERED, values, strict=True)), parameters
+        )
+
+
+def sign_components(
+    key: Ed25519PrivateKey, components: dict[str, str], parameters: str
+) -> dict[str, str]:
+    """Signature-Input and Signature over any components, given by name."""
+    lines = {f'"{name}"': value for name, value in components.items()}
+    covered = f"({' '.join(lines)});{parameters}"
+    signature = base64.b64encode(key.sign(_base(lines, covered))).decode()
+    return {"signature-input": f"idmx={covered}", "signature": f"idmx=:{signature}:"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from idmx_milter.errors import OperatorError
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.protocol.schedule import Schedule
+from idmx_milter.protocol.text import inert
 
 DEFAULT_PATH = Path("/etc/postfix-idmx/config.toml")
 MAX_FILE_SIZE = 4 * 1024 * 1024
@@ -43,7 +44,7 @@ def parse_config(text: str, path: Path) -> Config:
     path = path.absolute()
     try:
         top = Table(path, "", tomllib.loads(text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise OperatorError(f"{path}: not valid TOML: {error}") from None
 
     def section(name: str) -> Table:
@@ -63,7 +64,7 @@ def parse_config(text: str, path: Path) -> Config:
         signing=signing,
         outbound=_outbound(outbound, testing or Table(path, "testing", {})),
         inbound=read_inbound(inbound) if inbound else None,
-        metrics=metrics.get("listen", values.listen, None) if metrics else None,
+        metrics=metrics.require("listen", values.listen) if metrics else None,
         testing=testing is not None,
     )
     for table in filter(None, (postfix, outbound, metrics, testing)):
@@ -113,7 +114,7 @@ def _positive_duration(value: object) -> float:
 def _signing(path: Path, content: object) -> dict[Domain, Signing]:
     signing: dict[Domain, Signing] = {}
     for name, settings in signing_tables(content):
-        table = Table(path, f'signing."{name}"', settings)
+        table = Table(path, f'signing."{inert(name)}"', settings)
         try:
             domain = values.domain(name)
         except ValueError as error:

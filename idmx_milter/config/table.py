@@ -39,11 +39,10 @@ class Table:
         try:
             return read(value)
         except ValueError as error:
-            # A URL may hold a password.
-            shown = inert(json.dumps(value, default=str), 60)
-            raise self.error(
-                key, f"{error}" if "://" in shown else f"{error} (found {shown})"
-            ) from None
+            written = json.dumps(value, default=str)
+            secret = key == "store" or "://" in written  # a URL may hold a password
+            found = "" if secret else f" (found {inert(written, 60)})"
+            raise self.error(key, f"{error}{found}") from None
 
     def require(self, key: str, read: Callable[[object], T]) -> T:
         value = self.get(key, read, None)

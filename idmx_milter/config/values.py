@@ -71,8 +71,8 @@ def network(value: object) -> Network:
 
 
 def listen(value: object) -> Listen:
-    host, _, port = text(value).rpartition(":")
     try:
+        host, _, port = text(value).rpartition(":")
         return Listen(str(ipaddress.ip_address(host.strip("[]"))), _port(port))
     except ValueError:
         raise ValueError('expected an IP address and a port, such as "[::]:443"') from None

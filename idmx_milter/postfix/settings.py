@@ -26,7 +26,8 @@ class Settings:
         return self[name].lower() == "yes"
 
     def service(self, name: str) -> Service | None:
-        return next((service for service in self.services if service.name == name), None)
+        """An internal service: `smtp` is the client, not the server on port 25."""
+        return next((service for service in self.services if service.key == f"{name}/unix"), None)
 
     def seen_by(self, service: Service | None) -> "Settings":
         """With the `-o` overrides of one service."""

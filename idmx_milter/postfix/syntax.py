@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 _TIME_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -83,3 +84,20 @@ class Service:
 
 def _option(name: str, value: str) -> str:
     return f"{{{name}={value}}}" if re.search(r"\s", value) else f"{name}={value}"
+
+
+def with_files_read(entries: list[str]) -> list[str]:
+    """A match list, with each `/file/name` replaced by its content. Raises OSError."""
+    expanded = []
+    for entry in entries:
+        if entry.startswith("/"):
+            text = Path(entry).read_text(errors="replace")
+            expanded += with_files_read(split_list(re.sub(r"(?m)(^|\s)#.*", " ", text)))
+        else:
+            expanded.append(entry)
+    return expanded
+
+
+def is_table(entry: str) -> bool:
+    """`type:name`, as opposed to a name or an address."""
+    return bool(re.match(r"[a-z][a-z0-9_]*:", entry))

@@ -1,0 +1,120 @@
+"""Fetches and caches a receiver's capabilities, and keeps the pin that they grant."""
+
+import logging
+import sqlite3
+import time
+from dataclasses import replace
+
+from idmx_milter.database import Database
+from idmx_milter.discovery import store
+from idmx_milter.discovery.cache import Cache
+from idmx_milter.discovery.decision import Decision
+from idmx_milter.flights import Flights
+from idmx_milter.https import Https, NoResponse, Peer
+from idmx_milter.protocol import problems
+from idmx_milter.protocol.capabilities import CAPABILITIES_PATH, Capabilities, cache_lifetime
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.protocol.response import Response
+
+log = logging.getLogger(__name__)
+
+# Receivers refuse a signature that is 300 seconds off their clock, and that would bounce.
+MAX_CLOCK_OFFSET = 240
+_FETCH_TIMEOUT = 20
+_NO_VERSION = Capabilities(max_message_size=0, versions=())
+
+
+class Unusable(Exception):
+    """The peer answered, but not so that we can deliver (capabilities §5)."""
+
+    def __init__(self, reason: str, retry_after: float = 0) -> None:
+        super().__init__(reason)
+        self.retry_after = retry_after
+
+
+def clock_fault(response: Response, peer: Peer) -> str | None:
+    offset = abs(response.clock_offset(time.time()))
+    if offset > MAX_CLOCK_OFFSET:
+        return f"the clocks of this host and {peer.host} are {offset:.0f} seconds apart"
+    return None
+
+
+class CapabilityStore:
+    def __init__(self, https: Https, cache: Cache, database: Database, timeout: float) -> None:
+        self.https = https
+        self._cache = cache
+        self._database = database
+        self._timeout = min(timeout, _FETCH_TIMEOUT)
+        self._fetches: Flights[tuple[Domain, Peer], Capabilities] = Flights()
+
+    async def get(self, decision: Decision, peer: Peer) -> Capabilities:
+        """Raises NoResponse or Unusable."""
+        if cached := self._cache.get(_key(decision.domain, peer)):
+            return Capabilities(cached[0], cached[1], cached[2], tuple(cached[3]))
+        return await self.fetch(decision, peer)
+
+    async def fetch(self, decision: Decision, peer: Peer) -> Capabilities:
+        return await self._fetches.join(
+            (decision.domain, peer), lambda: self._fetch(decision, peer)
+        )
+
+    async def fetch_from_any(self, decision: Decision) -> tuple[Peer, Capabilities]:
+        """Raises Unusable with the first peer's failure."""
+        failures = []
+        for peer in decision.peers:
+            try:
+                return peer, await self.fetch(decision, peer)
+            except (NoResponse, Unusable) as error:
+                failures.append(str(error))
+        raise Unusable(failures[0] if failures else "the endpoint has no address")
+
+    def forget(self, domain: Domain, peer: Peer) -> None:
+        self._cache.forget(_key(domain, peer))
+
+    async def _fetch(self, decision: Decision, peer: Peer) -> Capabilities:
+        response = await self.https.request(peer, "GET", CAPABILITIES_PATH, self._timeout)
+        lifetime = cache_lifetime(response.fields.get("cache-control", ""), response.age())
+        if response.status == 404 and response.problem().known is problems.UNSUPPORTED_VERSION:
+            found = _NO_VERSION
+        elif response.status != 200:
+            reason = f"{peer.host} answered HTTP {response.status} for its capabilities"
+            raise Unusable(reason, response.retry_after(time.time()))
+        else:
+            try:
+                found = Capabilities.parse(response.body)
+            except ValueError as error:
+                raise Unusable(f"the capabilities of {peer.host} are invalid: {error}") from None
+            await self._pin(decision, found.discovery_pin_max_age)
+        if fault := clock_fault(response, peer):
+            log.warning("%s", fault)
+            self.forget(decision.domain, peer)
+            raise Unusable(fault)
+        limits = [found.max_message_size, found.max_recipients, found.discovery_pin_max_age]
+        self._cache.set(_key(decision.domain, peer), [*limits, found.versions], lifetime)
+        return found
+
+    async def _pin(self, decision: Decision, max_age: int) -> None:
+        """Discovery §3.1. The addresses go in as hints, so the pin works while DNS does not."""
+        now, advertisement = time.time(), decision.finding.advertisement
+        endpoints = tuple(
+            replace(
+                e, hints=tuple(p.address for p in decision.peers if p.host == e.target) or e.hints
+            )
+            for e in advertisement.endpoints
+        )
+        pin = store.Pin(
+            decision.domain, replace(advertisement, endpoints=endpoints), now, now + max_age
+        )
+        try:
+            if max_age:
+                await self._database.write(lambda connection: store.write_pin(connection, pin))
+            elif store.read_pin(self._database.reader, pin.domain, now):
+                await self._database.write(
+                    lambda connection: store.delete_pin(connection, pin.domain)
+                )
+        except sqlite3.Error as error:
+            log.warning("%s: cannot store the pin: %s", decision.domain, error)
+
+
+def _key(domain: Domain, peer: Peer) -> str:
+    return f"capabilities {domain} {peer.authority}"

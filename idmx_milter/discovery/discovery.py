@@ -1,0 +1,190 @@
+"""Decides on domains, and keeps each one's route in step with the decision."""
+
+import asyncio
+import hashlib
+import logging
+import sqlite3
+import time
+from dataclasses import replace
+
+from idmx_milter.config.model import Config
+from idmx_milter.database import Database
+from idmx_milter.discovery import store
+from idmx_milter.discovery.cache import Cache
+from idmx_milter.discovery.capabilities import CapabilityStore
+from idmx_milter.discovery.decision import Decision, Finding, Verdict, decide
+from idmx_milter.discovery.finder import Finder
+from idmx_milter.discovery.store import Route
+from idmx_milter.discovery.table import RoutesTable
+from idmx_milter.flights import Flights, Memo
+from idmx_milter.https import Https, Peer
+from idmx_milter.postfix.instance import PostfixError
+from idmx_milter.postfix.routing import Ruling, rule_on
+from idmx_milter.postfix.view import View, Watcher
+from idmx_milter.protocol.domain import Domain
+
+log = logging.getLogger(__name__)
+
+IDLE_REFRESH = 6 * 3600
+_IN_USE_FOR = 3600  # a route used this recently is refreshed before its record expires
+_ROUTE_GRACE = 600  # how long a route outlives a refresh that did not happen
+_DECISION_MEMO = 1
+_RULING_MEMO = 10  # tables such as SQL change without a file that shows it
+
+
+class Discovery:
+    def __init__(self, config: Config, watcher: Watcher) -> None:
+        self.config = config
+        self.watcher = watcher
+        self.database = Database(store.store_path(config), store.MIGRATIONS)
+        self.cache = Cache(config.outbound_dir / "cache")
+        self.table = RoutesTable(watcher.postfix, config.routes_table)
+        self.table_lock = asyncio.Lock()
+        self.capabilities = CapabilityStore(
+            Https(config.outbound.ca_file),
+            self.cache,
+            self.database,
+            config.outbound.request_timeout,
+        )
+        self._finder = Finder(self.cache, self.database)
+        self._findings: Flights[Domain, Finding] = Flights()
+        self._deciding: Flights[tuple[Domain, View], Decision] = Flights()
+        self._decisions: Memo[tuple[Domain, View], Decision] = Memo()
+        self._rulings: Memo[tuple[Domain, View], Ruling] = Memo()
+
+    def reconfigure(self, config: Config, https: Https) -> None:
+        self.config = config
+        self.capabilities.https = https
+        self._decisions.clear()
+        self._rulings.clear()
+
+    async def close(self) -> None:
+        await self.capabilities.https.close()
+        await self.database.close()
+        self.cache.close()
+
+    def route(self, domain: Domain) -> Route | None:
+        return store.read_route(self.database.reader, domain)
+
+    def routed_since(self, domain: Domain) -> float | None:
+        route = self.route(domain)
+        return route.since if route and route.valid_until > time.time() else None
+
+    async def find(self, domain: Domain) -> Finding:
+        """The DNS half of `decide`, for callers that wait only so long for the network."""
+        return await self._findings.join(domain, lambda: self._finder.find(domain, fresh=False))
+
+    async def decide(self, domain: Domain, finding: Finding | None = None) -> Decision:
+        """For mail that is on its way. Updates the route."""
+        key = (domain, await self.watcher.current())
+        if not (decision := self._decisions.get(key)):
+
+            async def make() -> Decision:
+                return await self._decide(*key, finding or await self.find(domain), used=True)
+
+            decision = await self._deciding.join(key, make)
+        return decision
+
+    async def refresh(self, domain: Domain, used: bool = False) -> Decision:
+        """Asks DNS and Postfix again, whatever is cached. Updates the route."""
+        view = await self.watcher.current()
+        finding = await self._finder.find(domain, fresh=True)
+        return await self._decide(domain, view, finding, used=used, fresh=True)
+
+    def basis(self, domain: Domain, ruling: Ruling) -> str:
+        outbound = self.config.outbound
+        rollout, own = outbound.rollout, self.config.inbound
+        inputs = (
+            (ruling.claim, ruling.reason),
+            (rollout.mode, rollout.exclusion(domain), domain in rollout.only),
+            (outbound.allow_networks, bool(own and domain in own.domains)),
+        )
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+
+    async def rule_on(self, domains: list[Domain], view: View) -> dict[Domain, Ruling]:
+        override = self.config.outbound.override_relayhost
+        return await asyncio.to_thread(rule_on, domains, view, override)
+
+    async def _decide(
+        self, domain: Domain, view: View, finding: Finding, used: bool, fresh: bool = False
+    ) -> Decision:
+        if not finding.advertisement.endpoints and not self.route(domain):
+            return Decision(domain, Verdict.ABSENT, finding.absence, finding)
+        if fresh or not (ruling := self._rulings.get((domain, view))):
+            ruling = (await self.rule_on([domain], view))[domain]
+            self._rulings.set((domain, view), ruling, _RULING_MEMO)
+        peers = await self._finder.peers(finding.advertisement, fresh)
+        self.capabilities.https.sources = view.source_addresses
+        decision = decide(
+            domain, finding, peers, ruling, self.config, lambda peer: self._is_this_host(peer, view)
+        )
+        try:
+            await self._record(decision, self.basis(domain, ruling), used, fresh)
+        except (sqlite3.Error, PostfixError) as error:
+            log.warning("%s: cannot store the route: %s", domain, error)
+        if decision.verdict is Verdict.IDMX:
+            self._decisions.set((domain, view), decision, _DECISION_MEMO)
+        else:
+            self._decisions.forget((domain, view))
+        return decision
+
+    def _is_this_host(self, peer: Peer, view: View) -> bool:
+        served = self.config.inbound.hostnames if self.config.inbound else ()
+        return peer.authority in served or view.is_own_address(peer.address)
+
+    async def _record(self, decision: Decision, basis: str, used: bool, fresh: bool) -> None:
+        old = self.route(decision.domain)
+        route = self._route_for(decision, basis, old, used)
+        if old and not fresh and _is_current(old, route):
+            return
+        async with self.table_lock:
+            old = self.route(decision.domain)
+            route = self._route_for(decision, basis, old, used)
+            if route.valid_until and not route.listed:
+                await self.table.add([route.domain])
+                route = replace(route, listed=True, since=time.time())
+            await self.database.write(lambda connection: store.write_route(connection, route))
+        if not old or (bool(old.valid_until), old.basis) != (bool(route.valid_until), basis):
+            log.info(
+                "%s: %s: %s", route.domain, "IDMX" if route.valid_until else "SMTP", route.reason
+            )
+
+    def _route_for(self, decision: Decision, basis: str, old: Route | None, used: bool) -> Route:
+        now, outbound = time.time(), self.config.outbound
+        domain, reason = decision.domain, decision.reason
+        routed = decision.verdict is Verdict.IDMX and outbound.rollout.sends(domain)
+        if decision.verdict is Verdict.IDMX and not routed:
+            reason = outbound.rollout.exclusion(domain) or f"observing only; would use {reason}"
+        used_at = now if used or not old else old.used_at
+        pin = store.read_pin(self.database.reader, domain, now)
+        in_use = now - used_at < _IN_USE_FOR or decision.finding.dns_failed
+        wait = 0.8 * (decision.finding.expires - now) if in_use else IDLE_REFRESH
+        if pin and routed:
+            wait = min(wait, max(pin.renew_at - now, (pin.expires - now) / 4))
+        if decision.release_after:
+            wait = 0  # Postfix's tables could not be read; ask again soon
+        refresh_at = now + min(max(wait, outbound.schedule.first_retry), IDLE_REFRESH)
+        release_at = None
+        if decision.release_after is not None:
+            release_at = min(now + decision.release_after, (old and old.release_at) or float("inf"))
+        return Route(
+            domain=domain,
+            reason=reason,
+            basis=basis,
+            since=old.since if old and old.valid_until > now else now,
+            valid_until=max(refresh_at + _ROUTE_GRACE, pin.expires if pin else 0) if routed else 0,
+            release_at=release_at,
+            refresh_at=refresh_at,
+            used_at=used_at,
+            listed=bool(old and old.listed),
+        )
+
+
+def _is_current(old: Route, new: Route) -> bool:
+    """Whether writing `new` would only move its times a little."""
+    return (
+        (old.basis, old.since, old.release_at)
+        == (new.basis, new.since if new.valid_until else old.since, new.release_at)
+        and bool(old.valid_until) == bool(new.valid_until)
+        and new.used_at - old.used_at < _IN_USE_FOR / 4
+    )

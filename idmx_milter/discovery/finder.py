@@ -1,0 +1,76 @@
+"""Finds a domain's endpoints and their addresses, through the cache and the pins."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+
+from idmx_milter.database import Database
+from idmx_milter.discovery import store, svcb
+from idmx_milter.discovery.addresses import address_records
+from idmx_milter.discovery.cache import Cache
+from idmx_milter.discovery.decision import Finding
+from idmx_milter.discovery.endpoint import Advertisement, Endpoint
+from idmx_milter.https import Peer
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.resolver import DnsError
+
+log = logging.getLogger(__name__)
+
+MAX_TTL = 86_400
+MAX_NEGATIVE_TTL = 3600
+
+
+class Finder:
+    def __init__(self, cache: Cache, database: Database) -> None:
+        self._cache = cache
+        self._database = database
+
+    async def find(self, domain: Domain, fresh: bool) -> Finding:
+        try:
+            finding = await self._from_dns(domain, fresh)
+        except DnsError as error:  # never cached: it does not mean "no IDMX"
+            log.warning("%s: DNS error: %s", domain, error)
+            finding = Finding(
+                Advertisement(()), time.time(), f"DNS error: {error}", dns_failed=True
+            )
+        if not finding.advertisement.endpoints and (
+            pin := store.read_pin(self._database.reader, domain, time.time())
+        ):
+            expires = min(finding.expires, pin.expires)
+            return replace(finding, advertisement=pin.advertisement, expires=expires, pinned=True)
+        return finding
+
+    async def peers(self, advertisement: Advertisement, fresh: bool) -> list[Peer]:
+        endpoints = advertisement.endpoints
+        found = await asyncio.gather(*(self._addresses(endpoint, fresh) for endpoint in endpoints))
+        return [
+            Peer(endpoint.target, endpoint.port, address)
+            for endpoint, addresses in zip(endpoints, found, strict=True)
+            for address in addresses
+        ]
+
+    async def _from_dns(self, domain: Domain, fresh: bool) -> Finding:
+        key = f"svcb {domain}"
+        if not fresh and (cached := self._cache.get(key)):
+            advertisement, expires, absence = cached
+            return Finding(Advertisement.from_json(advertisement), expires, absence)
+        found = await svcb.look_up(domain)
+        ttl = min(found.ttl, MAX_TTL if found.advertisement.endpoints else MAX_NEGATIVE_TTL)
+        expires = time.time() + ttl
+        self._cache.set(key, [found.advertisement.to_json(), expires, found.absence], ttl)
+        return Finding(found.advertisement, expires, found.absence)
+
+    async def _addresses(self, endpoint: Endpoint, fresh: bool) -> list[str]:
+        """RFC 9460 §7.3: hints stand in for address records."""
+        key = f"addresses {endpoint.target}"
+        addresses: list[str] | None = None if fresh else self._cache.get(key)
+        if addresses is None:
+            try:
+                addresses, ttl = await address_records(endpoint.target)
+                self._cache.set(
+                    key, addresses, min(ttl, MAX_TTL if addresses else MAX_NEGATIVE_TTL)
+                )
+            except DnsError as error:
+                log.warning("%s: DNS error: %s", endpoint.target, error)
+        return addresses or list(endpoint.hints)

@@ -1,0 +1,105 @@
+"""Pins and routes, stored durably. The policy daemon and `status` read them too."""
+
+import json
+import sqlite3
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from idmx_milter.config.model import Config
+from idmx_milter.discovery.endpoint import Advertisement
+from idmx_milter.protocol.domain import Domain
+
+MIGRATIONS = (
+    """
+    CREATE TABLE pins (
+        domain TEXT PRIMARY KEY,
+        advertisement TEXT NOT NULL,
+        fetched REAL NOT NULL,
+        expires REAL NOT NULL
+    ) WITHOUT ROWID;
+    CREATE TABLE routes (
+        domain TEXT PRIMARY KEY,
+        reason TEXT NOT NULL,
+        basis TEXT NOT NULL,
+        since REAL NOT NULL,
+        valid_until REAL NOT NULL,
+        release_at REAL,
+        refresh_at REAL NOT NULL,
+        used_at REAL NOT NULL,
+        listed INTEGER NOT NULL
+    ) WITHOUT ROWID;
+    CREATE INDEX routes_by_refresh ON routes (refresh_at);
+    CREATE INDEX routes_to_unlist ON routes (domain) WHERE listed AND valid_until = 0
+    """,
+)
+
+
+def store_path(config: Config) -> Path:
+    return config.outbound_dir / "discovery.sqlite"
+
+
+@dataclass(frozen=True)
+class Pin:
+    domain: Domain
+    advertisement: Advertisement
+    fetched: float
+    expires: float
+
+    @property
+    def renew_at(self) -> float:
+        return (self.fetched + self.expires) / 2
+
+
+@dataclass(frozen=True)
+class Route:
+    """The last decision on a domain that has advertised IDMX."""
+
+    domain: Domain
+    reason: str
+    basis: str  # the settings that it was made under; when they change it is made again
+    since: float  # routed without a break from then
+    valid_until: float  # 0 if it is not routed
+    release_at: float | None  # from then on, not even unfinished deliveries keep it routed
+    refresh_at: float
+    used_at: float
+    listed: bool  # in the routes table of Postfix
+
+
+def read_pins(connection: sqlite3.Connection, now: float) -> list[Pin]:
+    return [_pin(row) for row in connection.execute("SELECT * FROM pins WHERE expires > ?", [now])]
+
+
+def read_pin(connection: sqlite3.Connection, domain: Domain, now: float) -> Pin | None:
+    query = "SELECT * FROM pins WHERE domain = ? AND expires > ?"
+    row = connection.execute(query, [domain, now]).fetchone()
+    return _pin(row) if row else None
+
+
+def _pin(row: sqlite3.Row) -> Pin:
+    domain, advertisement, fetched, expires = row
+    return Pin(domain, Advertisement.from_json(json.loads(advertisement)), fetched, expires)
+
+
+def write_pin(connection: sqlite3.Connection, pin: Pin) -> None:
+    row = (pin.domain, json.dumps(pin.advertisement.to_json()), pin.fetched, pin.expires)
+    connection.execute("REPLACE INTO pins VALUES (?, ?, ?, ?)", row)
+    renew = "UPDATE routes SET refresh_at = min(refresh_at, ?) WHERE domain = ?"
+    connection.execute(renew, [pin.renew_at, pin.domain])
+
+
+def delete_pin(connection: sqlite3.Connection, domain: Domain) -> bool:
+    return connection.execute("DELETE FROM pins WHERE domain = ?", [domain]).rowcount > 0
+
+
+def read_routes(connection: sqlite3.Connection, where: str = "1", *values: object) -> list[Route]:
+    return [
+        Route(*row) for row in connection.execute(f"SELECT * FROM routes WHERE {where}", values)
+    ]
+
+
+def read_route(connection: sqlite3.Connection, domain: Domain) -> Route | None:
+    return next(iter(read_routes(connection, "domain = ?", domain)), None)
+
+
+def write_route(connection: sqlite3.Connection, route: Route) -> None:
+    connection.execute("REPLACE INTO routes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(route))

@@ -1,0 +1,137 @@
+"""Refreshes records and pins before they expire, and prunes the routes table."""
+
+import asyncio
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from idmx_milter.config.model import Config
+from idmx_milter.discovery import store
+from idmx_milter.discovery.capabilities import Unusable
+from idmx_milter.discovery.decision import Verdict
+from idmx_milter.discovery.discovery import IDLE_REFRESH, Discovery
+from idmx_milter.discovery.store import Route
+from idmx_milter.postfix.view import View
+from idmx_milter.protocol.domain import Domain
+
+FORGET_AFTER = 30 * 86_400  # without mail for so long, a domain is no longer refreshed
+_REFRESHES_AT_ONCE = 20
+_BATCH = 500
+
+
+class Upkeep:
+    """Each public method is one round of one chore."""
+
+    def __init__(self, discovery: Discovery, has_unfinished: Callable[[Domain], bool]) -> None:
+        self._discovery = discovery
+        self._database = discovery.database
+        self._has_unfinished = has_unfinished
+        self._reviewed: tuple[View, Config] | None = None
+        self._named_at = 0.0
+
+    async def review(self) -> None:
+        """When Postfix's settings or ours change, finds the routes that this affects."""
+        discovery = self._discovery
+        discovery.cache.repair()
+        view, config = await discovery.watcher.current(), discovery.config
+        if self._reviewed != (view, config):
+            after = ""
+            while routes := self._routes("domain > ? ORDER BY domain LIMIT ?", after, _BATCH):
+                await self._review(routes, view)
+                after = routes[-1].domain
+            self._reviewed, self._named_at = (view, config), 0
+        await self._unlist()
+
+    async def refresh(self) -> None:
+        query = "refresh_at <= ? ORDER BY refresh_at LIMIT ?"
+        done: set[Domain] = set()
+        while due := self._routes(query, time.time(), _REFRESHES_AT_ONCE):
+            if due[0].domain in done:
+                break  # its write failed, or it is due again already
+            await asyncio.gather(*map(self._refresh, due))
+            done.update(route.domain for route in due)
+        await self._look_up_named()
+
+    async def reconcile(self) -> None:
+        """Mends what a crash between the table and the database may have left."""
+        async with self._discovery.table_lock:
+            table = self._discovery.table
+            await table.add([])  # creates it, should it be gone
+            listed = await table.domains()
+            rows = self._database.reader.execute("SELECT domain FROM routes WHERE listed")
+            wanted = {domain for (domain,) in rows}
+            if stale := [domain for domain in listed - wanted if not self._has_unfinished(domain)]:
+                await table.remove(stale)
+            if missing := wanted - listed:
+                await table.add(missing)
+                await self._update("since = ?", [time.time()], list(missing))
+        await self._database.write(_delete_forgotten)
+
+    def _routes(self, where: str, *values: object) -> list[Route]:
+        return store.read_routes(self._database.reader, where, *values)
+
+    async def _update(self, change: str, values: list[object], domains: list[Domain]) -> None:
+        statement = f"UPDATE routes SET {change} WHERE domain = ?"
+        rows = [[*values, domain] for domain in domains]
+        await self._database.write(lambda connection: connection.executemany(statement, rows))
+
+    async def _review(self, routes: list[Route], view: View) -> None:
+        rulings = await self._discovery.rule_on([route.domain for route in routes], view)
+        basis = self._discovery.basis
+        if changed := [r.domain for r in routes if r.basis != basis(r.domain, rulings[r.domain])]:
+            await self._update("refresh_at = 0", [], changed)
+
+    async def _unlist(self) -> None:
+        ended = "listed AND valid_until = 0"
+        if not self._routes(f"{ended} LIMIT 1"):
+            return
+        async with self._discovery.table_lock:
+            now = time.time()
+            free = [
+                route.domain
+                for route in self._routes(ended)
+                if (route.release_at or float("inf")) <= now
+                or not self._has_unfinished(route.domain)
+            ]
+            if free:
+                await self._update("listed = 0", [], free)
+                await self._discovery.table.remove(free)
+
+    async def _refresh(self, route: Route) -> None:
+        discovery, now = self._discovery, time.time()
+        rollout = discovery.config.outbound.rollout
+        idle = now - route.used_at > FORGET_AFTER and route.domain not in rollout.only
+        if reason := rollout.exclusion(route.domain) or ("no mail for 30 days" if idle else None):
+            # No lookups for it; the empty basis has it reviewed at the next change.
+            ended = replace(
+                route, reason=reason, basis="", valid_until=0, refresh_at=now + IDLE_REFRESH
+            )
+            async with discovery.table_lock:
+                if discovery.route(route.domain) == route:
+                    await self._database.write(
+                        lambda connection: store.write_route(connection, ended)
+                    )
+            return
+        decision = await discovery.refresh(route.domain)
+        pin = store.read_pin(self._database.reader, route.domain, now)
+        if pin and pin.renew_at <= now and decision.verdict is Verdict.IDMX:
+            with contextlib.suppress(Unusable):
+                await discovery.capabilities.fetch_from_any(decision)
+
+    async def _look_up_named(self) -> None:
+        """Domains in `only` need no first message: aliases and bounces reach them too."""
+        outbound = self._discovery.config.outbound
+        if time.time() - self._named_at < outbound.schedule.first_retry:
+            return
+        self._named_at = time.time()
+        for domain in outbound.rollout.only:
+            if not outbound.rollout.exclusion(domain) and not self._discovery.route(domain):
+                await self._discovery.decide(domain)
+
+
+def _delete_forgotten(connection: sqlite3.Connection) -> None:
+    now = time.time()
+    connection.execute("DELETE FROM pins WHERE expires < ?", [now])
+    connection.execute("DELETE FROM routes WHERE NOT listed AND used_at < ?", [now - FORGET_AFTER])

@@ -1,0 +1,54 @@
+"""Two ways not to do the same work twice: share it while it runs, and remember it briefly."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+T = TypeVar("T")
+
+_MEMO_SIZE = 20_000
+
+
+class Flights(Generic[Key, T]):
+    """One task for each key. It runs to its end even if those who wait for it give up."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[Key, asyncio.Task[T]] = {}
+
+    def start(self, key: Key, work: Callable[[], Coroutine[Any, Any, T]]) -> "asyncio.Task[T]":
+        if key not in self.tasks:
+            self.tasks[key] = asyncio.create_task(work())
+            self.tasks[key].add_done_callback(lambda _: self._land(key))
+        return self.tasks[key]
+
+    async def join(self, key: Key, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return await asyncio.shield(self.start(key, work))
+
+    def _land(self, key: Key) -> None:
+        task = self.tasks.pop(key)
+        if not task.cancelled():
+            task.exception()  # whoever still waits gets it; asyncio need not report it
+
+
+class Memo(Generic[Key, T]):
+    """Values with a lifetime, in bounded memory. Safe to use from several threads."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Key, tuple[T, float]] = {}
+
+    def get(self, key: Key) -> T | None:
+        entry = self._entries.get(key)
+        return entry[0] if entry and entry[1] > time.monotonic() else None
+
+    def set(self, key: Key, value: T, lifetime: float) -> None:
+        if len(self._entries) >= _MEMO_SIZE:
+            self.clear()
+        self._entries[key] = (value, time.monotonic() + lifetime)
+
+    def forget(self, key: Key) -> None:
+        self._entries.pop(key, None)
+
+    def clear(self) -> None:
+        self._entries = {}

@@ -1,0 +1,137 @@
+"""What Postfix might still do to a message after our milter has seen it.
+
+Each finding is a reason for the milter to hold the message and leave it to the transport.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from idmx_milter.postfix import names
+from idmx_milter.postfix.milter_powers import hidden_power
+from idmx_milter.postfix.outbound_services import DELIVERY_REWRITES
+from idmx_milter.postfix.settings import Settings, port_of
+from idmx_milter.postfix.syntax import Service, is_table
+from idmx_milter.postfix.view import View
+from idmx_milter.postfix.wiring import is_our_milter
+from idmx_milter.protocol.domain import is_within
+from idmx_milter.protocol.mailbox import Mailbox
+
+_SMTPD_FEATURES = (
+    "content_filter",
+    "smtpd_proxy_filter",
+    "smtpd_milter_maps",
+    "smtpd_authorized_xforward_hosts",  # the real client is hidden from milters
+)
+_CLEANUP_FEATURES = (
+    "header_checks",
+    "mime_header_checks",
+    "nested_header_checks",
+    "body_checks",
+    "milter_header_checks",
+)
+_RESTRICTIONS = [
+    f"smtpd_{stage}_restrictions"
+    for stage in ("client", "helo", "sender", "relay", "recipient", "data", "end_of_data")
+]
+_PERMITS_TRUSTED = {"permit_mynetworks", "permit_sasl_authenticated"}
+
+
+def submission_services(settings: Settings, port: int | None = None) -> list[Service]:
+    """The smtpd services that call our milter; with `port`, those that may be listening there."""
+    ours = [
+        service
+        for service in settings.services
+        if service.command == "smtpd"
+        and not service.name.startswith(names.INBOUND_DOOR)
+        and any(map(is_our_milter, settings.seen_by(service).items("smtpd_milters")))
+    ]
+    # Behind postscreen a service has no port of its own; behind a proxy the port is the proxy's.
+    exact = [service for service in ours if port is not None and port_of(service) == port]
+    proxied = [s for s in ours if settings.seen_by(s)["smtpd_upstream_proxy_protocol"]]
+    return exact + proxied if exact else ours
+
+
+def unseen_steps(view: View, service: Service) -> Iterator[str]:
+    """For any message from a trusted client of `service`. Blocks."""
+    settings = view.settings
+    smtpd, cleanup = settings.seen_by(service), _cleanup_of(settings, service)
+    yield from (f"{name} is set" for name in _SMTPD_FEATURES if smtpd[name])
+    yield from (f"{name} is set" for name in _CLEANUP_FEATURES if cleanup[name])
+    transport = settings.seen_by(settings.service(names.TRANSPORT))
+    yield from (f"smtp_{name} is set" for name in DELIVERY_REWRITES if transport[f"lmtp_{name}"])
+    if settings.seen_by(settings.service(settings["queue_service_name"]))["defer_transports"]:
+        yield "defer_transports is set"
+    if smtpd.enabled("soft_bounce"):
+        yield "soft_bounce is set"
+    yield from _access_checks(smtpd, same_networks=smtpd["mynetworks"] == settings["mynetworks"])
+    *earlier, last = smtpd.items("smtpd_milters")
+    if not is_our_milter(last):
+        yield f"the milter {last} comes after ours"
+    elif earlier and re.search("quarantine", f"{smtpd['milter_default_action']} {earlier}", re.I):
+        yield "an earlier milter's default action is quarantine"
+    else:
+        yield from filter(None, (hidden_power(m, settings.queue_directory) for m in earlier))
+
+
+def _access_checks(smtpd: Settings, same_networks: bool) -> Iterator[str]:
+    """Access maps and policy services can answer HOLD, REDIRECT, FILTER, BCC or PREPEND."""
+    classes = smtpd.items("smtpd_restriction_classes")
+    for parameter in _RESTRICTIONS:
+        passed: set[str] = set()
+        for word in smtpd.items(parameter):
+            if (same_networks and passed >= _PERMITS_TRUSTED) or word in ("permit", "reject"):
+                break  # no trusted client gets further
+            if word.lower().startswith("check_") or is_table(word) or word in classes:
+                yield f"{parameter} has {word}"
+                break
+            passed.add(word)
+
+
+def rewritten_addresses(
+    view: View, service: Service, sender: Mailbox | None, recipients: Sequence[Mailbox]
+) -> set[Mailbox]:
+    """The recipients that a table might redirect; all, if it might change the sender. Blocks."""
+    cleanup = _cleanup_of(view.settings, service)
+    sender_tables, recipient_tables = _address_tables(view, service)
+    if sender and _matching(view, cleanup, sender_tables, [sender], local=True):
+        return set(recipients)
+    return _matching(view, cleanup, recipient_tables, recipients, local=False)
+
+
+def may_rewrite(view: View, service: Service) -> bool:
+    masquerades = _cleanup_of(view.settings, service)["masquerade_domains"]
+    return bool(masquerades) or any(_address_tables(view, service))
+
+
+def _address_tables(view: View, service: Service) -> tuple[list[str], list[str]]:
+    """The tables that apply to the sender, and those that apply to a recipient."""
+    cleanup = _cleanup_of(view.settings, service)
+    both = cleanup.items("canonical_maps")
+    recipient = cleanup.items("recipient_canonical_maps") + cleanup.items("virtual_alias_maps")
+    return both + cleanup.items("sender_canonical_maps"), both + recipient + view.own_transport_maps
+
+
+def _matching(
+    view: View, cleanup: Settings, tables: list[str], mailboxes: Sequence[Mailbox], local: bool
+) -> set[Mailbox]:
+    keys = {mailbox: _lookup_keys(mailbox, cleanup, local) for mailbox in mailboxes}
+    found = view.lookup(tables, (key for listed in keys.values() for key in listed))
+    masks = [name.lower() for name in cleanup.items("masquerade_domains")]
+    return {
+        mailbox
+        for mailbox, listed in keys.items()
+        if found.keys() & listed
+        or any(is_within(mailbox.domain, mask) and mailbox.domain != mask for mask in masks)
+    }
+
+
+def _lookup_keys(mailbox: Mailbox, cleanup: Settings, local: bool) -> list[str]:
+    """As virtual(5) and canonical(5) search: with and without extension, then the domain."""
+    cuts = (mailbox.local.partition(delimiter)[0] for delimiter in cleanup["recipient_delimiter"])
+    users = [mailbox.local, *filter(None, cuts)]
+    keys = [mailbox.written, *(f"{user}@{mailbox.domain}" for user in users), f"@{mailbox.domain}"]
+    return keys + users if local or mailbox.domain == cleanup.origin.lower() else keys
+
+
+def _cleanup_of(settings: Settings, service: Service) -> Settings:
+    return settings.seen_by(settings.service(settings.seen_by(service)["cleanup_service_name"]))

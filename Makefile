@@ -19,6 +19,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_imports.py
 
+include $(wildcard make/*.mk)
+
 # Needs uv.
 lock:
 	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \

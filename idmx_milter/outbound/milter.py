@@ -1,0 +1,219 @@
+"""The milter's callbacks. libmilter runs them in its own threads."""
+
+import asyncio
+import concurrent.futures
+import functools
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path as FilePath
+from typing import Any, TypeVar
+
+import milter
+
+from idmx_milter.errors import OperatorError
+from idmx_milter.outbound import direct, scout
+from idmx_milter.outbound.content import Content
+from idmx_milter.outbound.engine import Engine
+from idmx_milter.outbound.mail import domain_of
+from idmx_milter.outbound.submission import Path, Submission, Target
+from idmx_milter.protocol.text import inert
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Context = Any  # milter's context object
+
+# Postfix skips these stages or does not wait for a reply to them.
+_PROTOCOL = (
+    milter.P_NOHELO
+    | milter.P_NOUNKNOWN
+    | milter.P_NR_CONN
+    | milter.P_NR_HDR
+    | milter.P_NR_EOH
+    | milter.P_NR_BODY
+    | milter.P_HDR_LEADSPC
+)
+_ACTIONS = milter.DELRCPT | milter.SETSYMLIST
+# Asked for by name, so that the operator's milter_*_macros do not matter.
+_MACROS = {
+    milter.M_CONNECT: "{daemon_port}",
+    milter.M_ENVFROM: "{auth_type} {mail_mailer}",
+    milter.M_ENVRCPT: "{rcpt_mailer}",
+    milter.M_DATA: "i",
+}
+
+
+@dataclass
+class _Connection:
+    client: str
+    client_port: int
+    server_port: int | None
+    submission: Submission | None = None
+
+
+class Milter:
+    """Whatever goes wrong here, Postfix keeps the message."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._direct = direct.Direct(engine)
+        self.scout = scout.Scout(engine)
+        self.accepting = True
+
+    def start(self, socket: FilePath, ended: Callable[[], None]) -> None:
+        for stage in ("connect", "envfrom", "envrcpt", "header", "eoh", "body", "eom", "abort"):
+            silent = stage in ("connect", "header", "eoh", "body")
+            getattr(milter, f"set_{stage}_callback")(_guarded(getattr(self, f"_{stage}"), silent))
+        milter.set_exception_policy(milter.ACCEPT)
+        milter.set_flags(_ACTIONS)
+        milter.setconn(f"unix:{socket}")
+        milter.setbacklog(1024)
+        try:
+            milter.register("postfix-idmx", negotiate=_negotiate, data=_guarded(self._data, False))
+            milter.opensocket(True)
+        except milter.error:
+            raise OperatorError(f"cannot listen on {socket}; run 'postfix-idmx setup'") from None
+        socket.chmod(0o660)
+
+        def serve() -> None:
+            try:
+                milter.main()
+            finally:
+                self._loop.call_soon_threadsafe(ended)
+
+        threading.Thread(target=serve, name="libmilter", daemon=True).start()
+
+    def _wait(self, work: Coroutine[Any, Any, T], timeout: float) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result(timeout)
+        except concurrent.futures.TimeoutError:
+            future.cancel()
+            raise TimeoutError(f"no result in {timeout} s") from None
+
+    def _connect(self, context: Context, _name: str, _family: int, address: object) -> int:
+        client, port = address[:2] if isinstance(address, tuple) else ("", -1)
+        server_port = context.getsymval("{daemon_port}") or ""
+        context.setpriv(
+            _Connection(client, port, int(server_port) if server_port.isdecimal() else None)
+        )
+        return int(milter.NOREPLY)
+
+    def _envfrom(self, context: Context, *arguments: bytes) -> int:
+        connection: _Connection = context.getpriv()
+        connection.submission = None
+        config, sender = self._engine.config, _path(arguments)
+        if not self.accepting or config.outbound.rollout.mode == "off":
+            return int(milter.ACCEPT)
+        # For `sendmail` mail Postfix makes up a client at port 0, and resolves no address.
+        local = connection.client_port == 0 and not context.getsymval("{mail_mailer}")
+        authenticated = bool(context.getsymval("{auth_type}"))
+        if not (local or authenticated):
+            networks = self._engine.discovery.watcher.view.networks
+            if networks.needs_lookups and domain_of(sender.bare) not in config.signing:
+                return int(milter.ACCEPT)  # spam is not worth a postmap
+            if not networks.trusts(connection.client):
+                return int(milter.ACCEPT)
+        client = None if local else connection.client
+        connection.submission = Submission(sender, client, connection.server_port, authenticated)
+        return int(milter.CONTINUE)
+
+    def _envrcpt(self, context: Context, *arguments: bytes) -> int:
+        path = _path(arguments)
+        target = Target(path, domain_of(path.bare), context.getsymval("{rcpt_mailer}") or None)
+        context.getpriv().submission.targets.append(target)
+        if target.domain and self.scout.must_look_up(target):
+            self._loop.call_soon_threadsafe(self.scout.start, target.domain)
+        return int(milter.CONTINUE)
+
+    def _data(self, context: Context) -> int:
+        submission: Submission = context.getpriv().submission
+        submission.queue_id = context.getsymval("i") or ""
+        if submission.authenticated and submission.client:
+            note = self._engine.ledger.note_authenticated
+            self._loop.call_soon_threadsafe(note, submission.queue_id, submission.client)
+        looking = any(map(self.scout.must_look_up, submission.targets))
+        candidate = self._direct.is_candidate(submission)
+        if not looking:
+            self.scout.count_smtp(submission, set())
+        if looking or candidate:
+            self._wait(self._prepare(submission, looking, candidate), scout.DISCOVERY_WAIT + 1)
+        if not submission.direct:
+            return int(milter.ACCEPT)  # its body need not pass through here
+        submission.content = Content(self._engine.config.outbound_dir)
+        hostname = self._engine.discovery.watcher.view.settings["myhostname"]
+        submission.content.feed(submission.received_field(hostname))
+        return int(milter.CONTINUE)
+
+    async def _prepare(self, submission: Submission, looking: bool, candidate: bool) -> None:
+        if looking:
+            await self.scout.prepare(submission)
+        if candidate:
+            await self._direct.plan(submission)
+
+    def _header(self, context: Context, name: str, value: bytes) -> int:
+        return self._body(context, b"%s:%s\r\n" % (name.encode(), value.replace(b"\n", b"\r\n")))
+
+    def _eoh(self, context: Context) -> int:
+        return self._body(context, b"\r\n")
+
+    def _body(self, context: Context, chunk: bytes) -> int:
+        if submission := context.getpriv().submission:
+            submission.content.feed(chunk)
+        return int(milter.NOREPLY)
+
+    def _eom(self, context: Context) -> int:
+        connection: _Connection = context.getpriv()
+        submission, connection.submission = connection.submission, None
+        if submission is None or not self.accepting:
+            return int(milter.ACCEPT)
+        result = self._wait(self._direct.deliver(submission), direct.PATIENCE + 2)
+        for path in dict.fromkeys(path.written for path in result.delivered):
+            context.delrcpt(path)
+        if refusal := result.refusal:
+            context.setreply("550", refusal.dsn, inert(refusal.text, 470).replace("%", "%%"))
+        self._loop.call_soon_threadsafe(self._direct.conclude, submission, result)
+        return int(milter.REJECT if refusal else milter.ACCEPT)
+
+    def _abort(self, context: Context) -> int:
+        _let_go(context)
+        return int(milter.CONTINUE)
+
+
+def _negotiate(context: Context, offered: list[int]) -> int:
+    if offered[0] & _ACTIONS != _ACTIONS or offered[1] & _PROTOCOL != _PROTOCOL:
+        log.error("Postfix offers an old milter protocol; run 'postfix-idmx setup'")
+        return int(milter.REJECT)  # Postfix goes on without this milter
+    offered[:] = [_ACTIONS, _PROTOCOL, 0, 0]
+    for stage, macros in _MACROS.items():
+        context.setsymlist(stage, macros)
+    return int(milter.CONTINUE)
+
+
+def _guarded(callback: Callable[..., int], silent: bool) -> Callable[..., int]:
+    """After an error the message is let go, so that a part of it is never delivered."""
+
+    @functools.wraps(callback)
+    def guarded(context: Context, *arguments: object) -> int:
+        try:
+            return callback(context, *arguments)
+        except Exception as error:
+            expected = isinstance(error, OSError | OperatorError)
+            log.warning("leaving a message to the queue: %s", error, exc_info=not expected)
+            _let_go(context)
+            return int(milter.NOREPLY if silent else milter.ACCEPT)
+
+    return guarded
+
+
+def _let_go(context: Context) -> None:
+    if connection := context.getpriv():
+        connection.submission = None
+
+
+def _path(arguments: tuple[bytes, ...]) -> Path:
+    written, *parameters = (argument.decode(errors="replace") for argument in arguments)
+    return Path(written, tuple(parameters))

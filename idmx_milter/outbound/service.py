@@ -1,0 +1,114 @@
+"""The `milter` process: both doors, the engine behind them, and its chores."""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from collections.abc import Awaitable, Callable
+
+from idmx_milter.config.model import Config
+from idmx_milter.daemon import Daemon, listen_for_postfix, only_instance
+from idmx_milter.discovery.discovery import Discovery
+from idmx_milter.discovery.upkeep import Upkeep
+from idmx_milter.errors import OperatorError
+from idmx_milter.https import Https
+from idmx_milter.layout import make_lanes
+from idmx_milter.maillog import start_logging
+from idmx_milter.metrics import serve_metrics
+from idmx_milter.outbound import counts
+from idmx_milter.outbound.engine import Engine
+from idmx_milter.outbound.keeper import Keeper
+from idmx_milter.outbound.milter import Milter
+from idmx_milter.outbound.signers import Signers
+from idmx_milter.outbound.transport import Session
+from idmx_milter.postfix import names
+from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.view import Watcher
+from idmx_milter.spool import CHUNK
+
+log = logging.getLogger(__name__)
+
+DRAIN_TIMEOUT = 20
+_REPEAT_WARNING = 300
+
+
+async def run_sender(config: Config) -> int:
+    daemon = Daemon(config)
+    watcher = Watcher(Postfix(config.postfix_dir))
+    settings = watcher.view.settings
+    if not config.signing:
+        raise OperatorError(f'{config.path}: sending needs a [signing."DOMAIN"] table')
+    with only_instance(settings.socket_directory, "milter"):
+        start_logging("milter", settings)
+        discovery = Discovery(config, watcher)
+        engine = Engine(config, discovery)
+        serve_metrics(config, "milter")
+        make_lanes(settings)
+        transport = await asyncio.start_unix_server(
+            lambda reader, writer: Session(engine, reader, writer).serve(),
+            sock=listen_for_postfix(settings.queue_directory / names.LMTP_SOCKET),
+            limit=CHUNK,
+            backlog=1024,
+        )
+        milter, failed = Milter(engine), asyncio.Event()
+
+        def milter_ended() -> None:
+            log.error("libmilter has stopped")
+            failed.set()
+            daemon.stop()
+
+        async def apply(new: Config) -> None:
+            signers, https = Signers(new, discovery.cache), Https(new.outbound.ca_file)
+            discovery.reconfigure(new, https)
+            engine.reconfigure(new, signers)
+            milter.scout.forget()
+
+        milter.start(settings.queue_directory / names.MILTER_SOCKET, milter_ended)
+        chores = _start_chores(engine)
+        await daemon.serve(apply)
+        milter.accepting = False
+        transport.close()
+        for chore in chores:
+            chore.cancel()
+        await engine.drain(DRAIN_TIMEOUT)
+        await asyncio.sleep(0.1)  # for the doors to pass the last results on
+        await engine.counts.flush()
+        await engine.ledger.database.close()
+    return int(failed.is_set())
+
+
+def _start_chores(engine: Engine) -> "list[asyncio.Task[None]]":
+    discovery = engine.discovery
+    upkeep = Upkeep(discovery, engine.has_unfinished)
+    keeper = Keeper(engine, discovery.watcher.postfix)
+
+    async def count_routes() -> None:
+        query = "SELECT count(*) FROM routes WHERE valid_until > ?"
+        counts.ROUTES.set(discovery.database.reader.execute(query, [time.time()]).fetchone()[0])
+
+    every = [
+        (upkeep.review, 0.5),
+        (upkeep.refresh, 0.5),
+        (upkeep.reconcile, 3600),
+        (keeper.wake, 0.2),
+        (keeper.survey, 0.5),
+        (engine.ledger.save_leftovers, 1),
+        (engine.counts.flush, 1),
+        (count_routes, 15),
+    ]
+    return [asyncio.create_task(_repeat(chore, pause)) for chore, pause in every]
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], pause: float) -> None:
+    warned_at = 0.0
+    while True:
+        try:
+            await chore()
+        except Exception as error:
+            if time.time() - warned_at > _REPEAT_WARNING:
+                warned_at = time.time()
+                expected = isinstance(error, OperatorError | OSError | sqlite3.Error)
+                log.warning("%s: %s", chore.__name__, error, exc_info=not expected)
+            await asyncio.sleep(2)
+        else:
+            await asyncio.sleep(pause)

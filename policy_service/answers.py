@@ -1,0 +1,78 @@
+"""The answer to one transport lookup. It never waits on the network or a lock."""
+
+import logging
+import sqlite3
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from idmx_milter.config.model import Config
+from idmx_milter.database import open_read_only
+from idmx_milter.discovery import store
+from idmx_milter.errors import OperatorError
+from idmx_milter.outbound import ledger_format
+from idmx_milter.postfix import names
+from idmx_milter.protocol.domain import Domain, typed_domain
+from idmx_milter.protocol.text import inert
+
+log = logging.getLogger(__name__)
+
+NOT_FOUND = "NOTFOUND "
+
+
+class _Reader:
+    """A database of the milter process, which may not exist yet, or may be replaced."""
+
+    def __init__(self, path: Path, migrations: Sequence[str]) -> None:
+        self._path = path
+        self._migrations = migrations
+        self._connection: sqlite3.Connection | None = None
+        self._inode: int | None = None
+
+    def connection(self) -> sqlite3.Connection | None:
+        try:
+            inode = self._path.stat().st_ino
+        except FileNotFoundError:
+            inode = None
+        if inode != self._inode or self._connection is None:
+            self.close()
+            self._connection, self._inode = open_read_only(self._path, self._migrations), inode
+        return self._connection
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+
+class Answers:
+    def __init__(self, config: Config) -> None:
+        self.rollout = config.outbound.rollout
+        self._routes = _Reader(store.store_path(config), store.MIGRATIONS)
+        self._ledger = _Reader(ledger_format.ledger_path(config), ledger_format.MIGRATIONS)
+
+    def answer(self, request: bytes) -> str:
+        table, _, key = request.partition(b" ")
+        if table != names.POLICY_MAP.encode():
+            return f"PERM this daemon has only the table '{names.POLICY_MAP}'"
+        try:
+            domain = typed_domain(key.decode())
+        except ValueError:
+            return NOT_FOUND
+        try:
+            return f"OK {names.route_for(domain)}" if self._is_routed(domain) else NOT_FOUND
+        except (sqlite3.Error, OSError, OperatorError) as error:
+            log.warning("%s: cannot read the routes or the ledger: %s", domain, error)
+            self._routes.close()
+            self._ledger.close()
+            return f"TEMP {inert(str(error))}"
+
+    def _is_routed(self, domain: Domain) -> bool:
+        now, routes = time.time(), self._routes.connection()
+        route = store.read_route(routes, domain) if routes else None
+        if route and route.valid_until > now and self.rollout.sends(domain):
+            return True
+        if route and route.release_at is not None and route.release_at <= now:
+            return False
+        ledger = self._ledger.connection()
+        return ledger is not None and ledger_format.holds_route(ledger, domain)

@@ -1,0 +1,1 @@
+"""Checks an IDMX receiver against the draft, from outside."""

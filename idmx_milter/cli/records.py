@@ -2,7 +2,8 @@
 
 import dns.rdata
 
-from idmx_milter.config.model import Config, Inbound, KeyFile
+from idmx_milter.config.inbound import Inbound
+from idmx_milter.config.model import Config, KeyFile
 from idmx_milter.keys import load_signer
 from idmx_milter.protocol.domain import Domain, is_within
 from idmx_milter.protocol.key_record import format_record

@@ -1,8 +1,43 @@
-"""Reads the [inbound] table."""
+"""The [inbound] table. docs/receiving.md explains each setting."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote, unquote
 
 from idmx_milter.config import values
-from idmx_milter.config.model import Inbound, Listen
+from idmx_milter.config.model import Listen, Network
 from idmx_milter.config.table import Table
+from idmx_milter.protocol.capabilities import MAX_PIN_AGE, RECOMMENDED_PIN_AGE
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.protocol.mailbox import Mailbox
+
+_MIB = 1024 * 1024
+_MOST = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    messages_per_minute: int  # from one signing domain
+    failures_per_minute: int  # requests from one address that fail verification
+    requests_in_flight: int
+    spool_size: int  # bytes
+    body_timeout: float
+
+
+@dataclass(frozen=True)
+class Inbound:
+    listen: Listen
+    hostnames: tuple[str, ...]  # authorities, with the port unless that is 443
+    domains: frozenset[Domain]
+    certificate: Path
+    private_key: Path
+    inject: Literal["smtpd", "sendmail"]
+    store: str | None
+    trusted_proxies: tuple[Network, ...]
+    abuse_contact: str | None
+    pin_max_age: int
+    limits: Limits
 
 
 def read_inbound(table: Table) -> Inbound:
@@ -14,6 +49,16 @@ def read_inbound(table: Table) -> Inbound:
         private_key=table.require("private_key", table.path),
         inject=table.get("inject", values.choice("smtpd", "sendmail"), "smtpd"),
         store=table.get("store", _store, None),
+        trusted_proxies=table.get("trusted_proxies", values.list_of(values.network), ()),
+        abuse_contact=table.get("abuse_contact", _mailto, None),
+        pin_max_age=table.get("pin_max_age", _pin_age, RECOMMENDED_PIN_AGE),
+        limits=Limits(
+            messages_per_minute=table.get("messages_per_minute", values.integer(1, _MOST), 120_000),
+            failures_per_minute=table.get("failures_per_minute", values.integer(1, _MOST), 300),
+            requests_in_flight=table.get("requests_in_flight", values.integer(4, 100_000), 256),
+            spool_size=table.get("spool_mib", values.integer(64, _MOST), 2048) * _MIB,
+            body_timeout=table.get("body_timeout", _timeout, 60),
+        ),
     )
     table.finish()
     for key, listed in (("hostnames", inbound.hostnames), ("domains", inbound.domains)):
@@ -27,3 +72,26 @@ def _store(value: object) -> str:
     if not separator or scheme.lower() not in ("redis", "rediss", "unix"):
         raise ValueError('expected a URL such as "redis://host/0"; leave it out for SQLite')
     return f"{scheme.lower()}://{rest}"
+
+
+def _mailto(value: object) -> str:
+    """capabilities §3: one mailto: URI without `?`."""
+    address = values.text(value)
+    if address.lower().startswith("mailto:"):
+        address = address[len("mailto:") :]
+    try:
+        return "mailto:" + quote(str(Mailbox.from_smtp(unquote(address))), safe="@+")
+    except ValueError:
+        raise ValueError('expected one address, such as "abuse@example.org"') from None
+
+
+def _pin_age(value: object) -> int:
+    if (seconds := int(values.duration(value))) > MAX_PIN_AGE:
+        raise ValueError("IDMX allows a year at most")
+    return seconds
+
+
+def _timeout(value: object) -> float:
+    if (seconds := values.duration(value)) < 1:
+        raise ValueError("must be a second or longer")
+    return seconds

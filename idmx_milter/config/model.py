@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.protocol.schedule import Schedule
+
+if TYPE_CHECKING:
+    from idmx_milter.config.inbound import Inbound
 
 Network = IPv4Network | IPv6Network
 Mode = Literal["off", "observe", "on"]
@@ -81,24 +84,13 @@ class Outbound:
 
 
 @dataclass(frozen=True)
-class Inbound:
-    listen: Listen
-    hostnames: tuple[str, ...]  # authorities, with the port unless that is 443
-    domains: frozenset[Domain]
-    certificate: Path
-    private_key: Path
-    inject: Literal["smtpd", "sendmail"]
-    store: str | None
-
-
-@dataclass(frozen=True)
 class Config:
     path: Path
     state_dir: Path
     postfix_dir: Path
     signing: Mapping[Domain, Signing]
     outbound: Outbound
-    inbound: Inbound | None
+    inbound: "Inbound | None"
     metrics: Listen | None
     testing: bool
 

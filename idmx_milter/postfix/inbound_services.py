@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from idmx_milter.config.model import Inbound
+from idmx_milter.config.inbound import Inbound
 from idmx_milter.postfix import names
 from idmx_milter.postfix.settings import port_of
 from idmx_milter.postfix.syntax import Service
@@ -11,6 +11,8 @@ _DOOR_OPTIONS = {
     "mynetworks": "",
     "smtpd_authorized_xclient_hosts": "static:all",
     "smtpd_tls_security_level": "none",
+    "smtpd_tls_wrappermode": "no",
+    "smtpd_delay_reject": "yes",  # before XCLIENT, the client is the bridge and not to be judged
     "smtpd_sasl_auth_enable": "no",
     "smtpd_upstream_proxy_protocol": "",
     "smtpd_discard_ehlo_keywords": "",

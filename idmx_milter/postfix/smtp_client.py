@@ -34,6 +34,10 @@ class Reply:
         return self.code < 300
 
     @property
+    def ends_session(self) -> bool:
+        return self.code in (421, 521)
+
+    @property
     def dsn(self) -> str:
         match = _DSN.match(self.lines[0])
         return match[0] if match else f"{self.code // 100}.0.0"
@@ -69,7 +73,7 @@ class SmtpSession:
         return (await self.pipeline([line]))[0]
 
     async def pipeline(self, lines: Sequence[str]) -> list[Reply]:
-        """RFC 2920."""
+        """RFC 2920. A reply that ends the session also answers the commands after it."""
         if any("\r" in line or "\n" in line for line in lines):
             raise ValueError("an SMTP command cannot hold a line end")
         replies: list[Reply] = []
@@ -78,6 +82,8 @@ class SmtpSession:
             commands = "".join(f"{line}\r\n" for line in group)
             await self._send(commands.encode(errors="surrogateescape"))
             replies += await self._replies(len(group), COMMAND_TIMEOUT)
+            if replies[-1].ends_session:
+                return replies + replies[-1:] * (len(lines) - len(replies))
         return replies
 
     async def send_content(self, size: int, chunks: Iterable[bytes]) -> Reply:
@@ -121,7 +127,10 @@ class SmtpSession:
     async def _replies(self, count: int, timeout: float) -> list[Reply]:
         try:
             async with asyncio.timeout(timeout):
-                return [await self._read_reply() for _ in range(count)]
+                replies = [await self._read_reply()]
+                while len(replies) < count and not replies[-1].ends_session:
+                    replies.append(await self._read_reply())
+                return replies
         except OSError as error:
             raise SmtpError(f"reading from Postfix: {error.strerror or 'timed out'}") from None
         except (EOFError, asyncio.LimitOverrunError):

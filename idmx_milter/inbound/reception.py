@@ -1,0 +1,174 @@
+"""One delivery, from its signature to the results (delivery §2 to §5)."""
+
+import contextlib
+import hashlib
+import re
+from email.utils import formatdate
+
+from idmx_milter.inbound import report
+from idmx_milter.inbound.idempotency import Idempotency
+from idmx_milter.inbound.injection import ROUTED, Submission, Unavailable, is_routed, verdict
+from idmx_milter.inbound.quota import Quota
+from idmx_milter.inbound.refusal import Code, Refusal
+from idmx_milter.inbound.request import Request
+from idmx_milter.inbound.site import Site
+from idmx_milter.inbound.store import Record, Store, StoreError, Taken
+from idmx_milter.inbound.upload import Upload
+from idmx_milter.inbound.verifier import Verifier
+from idmx_milter.postfix.smtp_client import Reply
+from idmx_milter.protocol.body import BodyError, boundary_of
+from idmx_milter.protocol.envelope import Envelope
+from idmx_milter.protocol.mailbox import Mailbox
+from idmx_milter.protocol.results import encode_results, result_entry
+from idmx_milter.protocol.signature import Claim, SignatureError
+from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.trace import Stamper, trace_headers
+from idmx_milter.spool import Spool
+
+_IDEMPOTENCY_KEY = re.compile(r"[A-Za-z0-9._~-]{1,128}")  # delivery §4
+_LENGTH = re.compile(r"[0-9]{1,20}")
+
+
+class Reception:
+    def __init__(self, store: Store) -> None:
+        self.idempotency = Idempotency(store)
+        self.requests = Quota("requests in flight", shares=4)
+        self.spool = Quota("spool space", shares=2)
+        self.injecting = 0
+        self.closed = False  # to messages that Postfix has not yet been offered
+        self._store = store
+        self._verifier = Verifier(store)
+
+    async def receive(self, request: Request, site: Site) -> bytes:
+        """The body of the 200 response. Anything else is a Refusal."""
+        try:
+            return await self._receive(request, site)
+        except Taken:
+            raise Refusal(Code.IN_PROGRESS, "a request with this key is under way") from None
+        except StoreError as error:
+            detail = "the record of deliveries is out of reach"
+            raise Refusal(Code.STORAGE_UNAVAILABLE, detail, cause=error) from None
+        except Unavailable as error:
+            detail = "the mail system is not taking messages now"
+            raise Refusal(Code.POSTFIX_UNAVAILABLE, detail, cause=error) from None
+
+    async def _receive(self, request: Request, site: Site) -> bytes:
+        key, length = _key_and_length(request, site)
+        claim = await self._verifier.verify(request, site.inbound)
+        request.signer = claim.key_id
+        domain, limits = claim.key_id.domain, site.inbound.limits
+        name = f"{domain}/{key}"
+        with self.requests.hold(1, limits.requests_in_flight, domain, request.source):
+            async with self.idempotency.claim(name) as earlier:
+                if earlier:
+                    return await _replay(request, site, claim, length, earlier)
+                count, seconds_left = await self._store.count(f"messages:{domain}", 1)
+                if count > limits.messages_per_minute:
+                    detail = f"{domain} may send {limits.messages_per_minute} messages a minute"
+                    raise Refusal(Code.TOO_MANY_MESSAGES, detail, retry_after=seconds_left)
+                with (
+                    self.spool.hold(length, limits.spool_size, domain, request.source),
+                    contextlib.closing(Spool(site.spool_directory)) as content,
+                ):
+                    envelope, submission = await _read(request, site, claim, length, content)
+                    await self._store.confirm(name)
+                    return await self._deliver(request, site, envelope, submission, name, claim)
+
+    async def _deliver(
+        self,
+        request: Request,
+        site: Site,
+        envelope: Envelope,
+        submission: Submission,
+        name: str,
+        claim: Claim,
+    ) -> bytes:
+        """Runs to its end even if the sender has gone, whose retry then finds the record."""
+        if self.closed:
+            raise Refusal(Code.BUSY, "this server is shutting down")
+        self.injecting += 1
+        try:
+            replies = dict.fromkeys(envelope.recipients, ROUTED)
+            if submission.recipients:
+                verdicts = await site.injector.inject(submission)
+                replies.update(zip(submission.recipients, verdicts, strict=True))
+            response = encode_results(_result(to, said, request) for to, said in replies.items())
+            await self.idempotency.remember(name, Record(claim.sha256, response))
+        finally:
+            self.injecting -= 1
+        report.delivery(request, envelope.sender, replies, site.injector.relay)
+        return response
+
+
+def _key_and_length(request: Request, site: Site) -> tuple[str, int]:
+    key, length = request.head.field("idempotency-key"), request.head.field("content-length")
+    if not _LENGTH.fullmatch(length):
+        raise Refusal(Code.INVALID_HEADER, "Content-Length is required")
+    if int(length) > (largest := site.capabilities.max_message_size):
+        raise Refusal(Code.MESSAGE_TOO_LARGE, f"the body has {length} bytes; {largest} are allowed")
+    if not _IDEMPOTENCY_KEY.fullmatch(key):
+        raise Refusal(Code.INVALID_HEADER, "Idempotency-Key needs 1 to 128 of A-Z a-z 0-9 . _ ~ -")
+    return key, int(length)
+
+
+async def _replay(
+    request: Request, site: Site, claim: Claim, length: int, earlier: Record
+) -> bytes:
+    digest = hashlib.sha256()
+    async for piece in request.body(length, site.inbound.limits.body_timeout):
+        digest.update(piece)
+    _check_digest(claim, digest.digest())
+    if earlier.sha256 != claim.sha256:
+        raise Refusal(Code.IDEMPOTENCY_CONFLICT, "this key was used with another Content-Digest")
+    report.replay(request)
+    return earlier.response
+
+
+async def _read(
+    request: Request, site: Site, claim: Claim, length: int, content: Spool
+) -> tuple[Envelope, Submission]:
+    head = request.head
+    try:
+        boundary = boundary_of(head.field("content-type"))
+    except BodyError as error:
+        raise Refusal(Code.INVALID_HEADER, error) from None
+    headers = trace_headers(
+        claim.key_id,
+        str(request.address),
+        head.authority.partition(":")[0],
+        head.field("idempotency-key"),
+        formatdate(localtime=True),
+    )
+    upload = Upload(boundary, Stamper(headers, site.authserv_ids), content)
+    async for piece in request.body(length, site.inbound.limits.body_timeout):
+        upload.feed(piece)
+    _check_digest(claim, upload.digest.digest())
+    envelope = upload.finish(site.capabilities.max_recipients)
+    try:
+        claim.check_sender(envelope.sender)
+    except SignatureError as error:
+        raise Refusal(Code.SENDER_MISMATCH, error) from None
+    if envelope.domain not in site.inbound.domains:
+        raise Refusal(Code.DOMAIN_NOT_SERVED, f"this server takes no mail for {envelope.domain}")
+    return envelope, Submission(
+        await site.clients.get(request.address),
+        claim.key_id.domain,
+        envelope.sender,
+        tuple(to for to in envelope.recipients if not is_routed(to)),
+        content,
+        upload.eight_bit,
+    )
+
+
+def _check_digest(claim: Claim, sha256: bytes) -> None:
+    try:
+        claim.check_body(sha256)
+    except SignatureError as error:
+        raise Refusal(Code.DIGEST_MISMATCH, error) from None
+
+
+def _result(recipient: Mailbox, reply: Reply, request: Request) -> dict[str, object]:
+    status, code = verdict(reply)
+    # RFC 9457 §3.1.2: `status` is that of the response which carries the problem.
+    problem = code.document(inert(str(reply), 400), 200, request.id) if code else None
+    return result_entry(recipient, status, problem)

@@ -1,0 +1,83 @@
+"""The bridge's log lines and metrics. No label holds anything that a sender chose."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from idmx_milter.inbound.injection import verdict
+from idmx_milter.inbound.refusal import Code, Refusal
+from idmx_milter.inbound.request import Request
+from idmx_milter.postfix.smtp_client import Reply
+from idmx_milter.protocol.mailbox import Mailbox
+from idmx_milter.protocol.results import Status
+from idmx_milter.protocol.text import inert
+
+log = logging.getLogger(__name__)
+
+_REQUESTS = Counter("idmx_bridge_requests", "Requests, by outcome or problem code", ["result"])
+_RECIPIENTS = Counter("idmx_bridge_recipients", "Recipients, by result", ["status"])
+_DURATION = Histogram(
+    "idmx_bridge_delivery_seconds",
+    "Time from a request's headers to its results",
+    buckets=(0.005, 0.025, 0.1, 0.5, 2, 10, 60),
+)
+IN_FLIGHT = Gauge("idmx_bridge_requests_in_flight", "Verified requests under way")
+SPOOL = Gauge("idmx_bridge_spool_bytes", "Spool space held by requests under way")
+CERTIFICATE_EXPIRY = Gauge(
+    "idmx_bridge_certificate_expiry_timestamp_seconds", "When the certificate in use expires"
+)
+STORE_UP = Gauge("idmx_bridge_store_up", "Whether idempotency records can be read and written")
+
+_OUR_FAULTS = (Code.STORAGE_UNAVAILABLE, Code.POSTFIX_UNAVAILABLE, Code.BUSY)
+# Made now, so that a rate shows the first event too.
+_BY_RESULT = {
+    result: _REQUESTS.labels(result)
+    for result in ("processed", "replayed", "capabilities", *map(str, Code))
+}
+_BY_STATUS = {status: _RECIPIENTS.labels(status.value) for status in Status}
+
+
+def delivery(
+    request: Request, sender: Mailbox | None, replies: Mapping[Mailbox, Reply], relay: str
+) -> None:
+    delay = time.monotonic() - request.began
+    _BY_RESULT["processed"].inc()
+    _DURATION.observe(delay)
+    queue_id = next((r.queue_id for r in replies.values() if r.ok), None) or "NOQUEUE"
+    shared = f"from=<{sender or ''}>, {_origin(request)}, relay={relay}, delay={delay:.2f}"
+    for recipient, reply in replies.items():
+        status, _ = verdict(reply)
+        _BY_STATUS[status].inc()
+        line = "%s: to=<%s>, %s, dsn=%s, status=%s (%s)"
+        log.info(line, queue_id, recipient, shared, reply.dsn, status, reply)
+
+
+def replay(request: Request) -> None:
+    _BY_RESULT["replayed"].inc()
+    log.info("NOQUEUE: replay: %s: repeated the earlier answer", _origin(request))
+
+
+def capabilities() -> None:
+    _BY_RESULT["capabilities"].inc()
+
+
+def refusal(request: Request, refused: Refusal) -> None:
+    _BY_RESULT[str(refused.code)].inc()
+    log.log(
+        logging.WARNING if refused.code in _OUR_FAULTS else logging.INFO,
+        "NOQUEUE: reject: %s: %s %s (%s)",
+        _origin(request),
+        refused.status,
+        refused.code,
+        refused.cause or refused.detail,
+    )
+
+
+def _origin(request: Request) -> str:
+    origin = f"client=[{request.address}]"
+    if request.signer:
+        key = inert(request.head.field("idempotency-key"))
+        origin += f", signer={request.signer.domain}, key={key}"
+    return f"{origin}, request_id={request.id}"

@@ -1,0 +1,110 @@
+"""The receiver's trace headers, and the removal of forged ones (signing §8; RFC 8601 §5)."""
+
+import re
+from collections.abc import Collection
+
+from idmx_milter.protocol.key_record import KeyId
+
+# How far into an Authentication-Results field its authserv-id is looked for.
+_LOOKAHEAD = 4096
+
+# The empty line that ends the header, or a field to inspect. Some readers end a line at a bare CR.
+_NOTABLE = re.compile(rb"(\n\r?\n)|[\r\n]authentication-results[ \t]*:", re.IGNORECASE)
+# Postfix turns a stray CR into a space, so that continues a field too.
+_FIELD_END = re.compile(rb"\n(?![ \t]|\r[^\n])")
+# A first line that would continue our last field, or end the header as an mbox separator does.
+_NOT_A_FIELD = re.compile(rb"\n(?:[ \t\0]|\r[^\n]|>*From [^:])")
+_COMMENT_PIECE = re.compile(rb"\\.|[()]", re.DOTALL)
+_SPACE = re.compile(rb"[\s\0]*")
+# authserv-id = value; value = token / quoted-string
+_VALUE = re.compile(rb'"((?:[^"\\]|\\.)*)"|([^\s;()"/,]+)', re.DOTALL)
+
+
+def trace_headers(key_id: KeyId, address: str, host: str, idempotency_key: str, date: str) -> bytes:
+    literal = f"IPv6:{address}" if ":" in address else address
+    return (
+        f"Received: from {key_id.domain} ([{literal}]) by {host}"
+        f" with IDMX id {idempotency_key}; {date}\r\n"
+        f"Authentication-Results: {host}; idmx=pass"
+        f" header.d={key_id.domain} header.s={key_id.selector}\r\n"
+    ).encode()
+
+
+class Stamper:
+    """Puts `headers` before a message and drops the results that claim one of `our_names`.
+
+    It takes the message in pieces of any size, and changes no other byte of it.
+    """
+
+    def __init__(self, headers: bytes, our_names: Collection[str]) -> None:
+        self._our_names = our_names
+        # Fields are found by the line end before them, so the last one of ours is held back.
+        self._headers, self._pending = headers[:-1], headers[-1:]
+        self._dropping = False
+        self._in_body = False
+
+    def feed(self, data: bytes) -> bytes:
+        if self._in_body:
+            return data
+        self._pending += data
+        if len(self._pending) < 2 * _LOOKAHEAD:
+            return b""
+        return self._scan(len(self._pending) - _LOOKAHEAD)
+
+    def close(self) -> bytes:
+        rest = b"" if self._in_body else self._scan(len(self._pending))
+        return rest + b"\n" if self._dropping else rest
+
+    def _scan(self, limit: int) -> bytes:
+        """Decides on all that starts before `limit`."""
+        data, position, kept = self._pending, 0, [self._headers]
+        if self._headers and _NOT_A_FIELD.match(data):
+            kept.append(b"\nX-Mailbox-Line: ")  # Postfix's own name for such a line
+            position = 1
+        self._headers = b""
+        while position < limit:
+            match = (_FIELD_END if self._dropping else _NOTABLE).search(data, position)
+            end = min(match.start(), limit) if match else limit
+            if not self._dropping:
+                kept.append(data[position:end])
+            position = end
+            if match is None or end == limit:
+                break
+            if self._dropping:
+                self._dropping = False
+            elif match[1]:
+                self._in_body, self._pending = True, b""
+                return b"".join([*kept, data[position:]])
+            else:
+                self._dropping = self._is_forged(data, match.end(), position + _LOOKAHEAD)
+                if not self._dropping:
+                    kept.append(match[0])
+                position = match.end()
+        self._pending = data[position:]
+        return b"".join(kept)
+
+    def _is_forged(self, data: bytes, start: int, horizon: int) -> bool:
+        end = _FIELD_END.search(data, start, horizon)
+        value = data[start : end.start() if end else horizon]
+        match = _VALUE.match(value, _after_comments(value))
+        if len(data) >= horizon and not end and (not match or match.end() == len(value)):
+            return True  # padded so as to hide its name
+        if not match:
+            return False
+        name = re.sub(rb"[\\\s\0]", b"", match[1] or match[2] or b"").rstrip(b".")
+        return name.decode("latin-1").lower() in self._our_names
+
+
+def _after_comments(value: bytes) -> int:
+    """Skips CFWS (RFC 5322 §3.2.2)."""
+    position = 0
+    while (space := _SPACE.match(value, position)) and value.startswith(b"(", space.end()):
+        depth = 0
+        for piece in _COMMENT_PIECE.finditer(value, space.end()):
+            depth += (piece[0] == b"(") - (piece[0] == b")")
+            if depth == 0:
+                position = piece.end()
+                break
+        else:
+            return len(value)
+    return space.end() if space else position

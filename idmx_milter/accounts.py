@@ -32,7 +32,10 @@ def become_owner_of(path: Path) -> None:
     """Drops root, so that what a command writes and sees is what the daemon would."""
     owner = path.stat().st_uid
     if os.geteuid() == 0 and owner != 0:
-        account = pwd.getpwuid(owner)
-        os.initgroups(account.pw_name, account.pw_gid)
-        os.setgid(account.pw_gid)
-        os.setuid(owner)
+        become(pwd.getpwuid(owner))
+
+
+def become(account: pwd.struct_passwd) -> None:
+    os.initgroups(account.pw_name, account.pw_gid)
+    os.setgid(account.pw_gid)
+    os.setuid(account.pw_uid)

@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from idmx_milter import accounts, resolver
-from idmx_milter.config.model import KeyFile
+from idmx_milter.config.model import Config, KeyFile
 from idmx_milter.errors import OperatorError
 from idmx_milter.protocol.key_record import KeyRecordError, select_key
 from idmx_milter.protocol.signature import Signer
@@ -26,6 +26,17 @@ def load_signer(key_file: KeyFile) -> Signer:
     if not isinstance(key, Ed25519PrivateKey):
         raise OperatorError(f"{where} is not an Ed25519 key, the only kind that IDMX uses")
     return Signer(key_file.key_id, key)
+
+
+def create_missing_keys(config: Config) -> list[KeyFile]:
+    """Returns the keys that it made. One that exists must be usable."""
+    made = []
+    for signing in config.signing.values():
+        if not signing.current.path.exists():
+            create_key(signing.current)
+            made.append(signing.current)
+        load_signer(signing.current)
+    return made
 
 
 def create_key(key_file: KeyFile) -> None:

@@ -33,11 +33,15 @@ def directories(config: Config, settings: Settings) -> list[Directory]:
     return needed
 
 
+def routes_file(config: Config) -> Path:
+    return config.state_dir / "routes.lmdb"
+
+
 def make_directories(config: Config, postfix: Postfix, settings: Settings) -> None:
     for directory in directories(config, settings):
         accounts.make_directory(directory.path, directory.mode, directory.owner, directory.group)
     if config.signing:
-        table = config.state_dir / "routes.lmdb"
+        table = routes_file(config)
         if not table.exists():
             postfix.run("postmap", "-i", config.routes_table)
         os.chown(table, *_ids(accounts.SENDER))

@@ -151,8 +151,8 @@ def _key_file(table: Table, domain: Domain, prefix: str, selector: str | None) -
         if path:
             raise table.error(f"{prefix}selector", f"is required with {prefix}key")
         return None
-    return KeyFile(key_id, path or table.file.parent / "keys" / key_file_name(key_id))
+    return KeyFile(key_id, path) if path else default_key_file(table.file, key_id)
 
 
-def key_file_name(key_id: KeyId) -> str:
-    return f"{key_id.domain}.{key_id.selector}.pem"
+def default_key_file(config_path: Path, key_id: KeyId) -> KeyFile:
+    return KeyFile(key_id, config_path.parent / "keys" / f"{key_id.domain}.{key_id.selector}.pem")

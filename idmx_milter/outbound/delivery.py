@@ -79,10 +79,18 @@ class Delivery:
 
     def is_committed(self, name: str) -> bool:
         """Whether SMTP could double the message or bypass the receiver's answer."""
+        history = self.recipients[name].history
+        return self.may_have_arrived(name) or (history is not None and not history.may_fall_back)
+
+    def may_have_arrived(self, name: str) -> bool:
         recipient = self.recipients[name]
-        if recipient.request and self.requests[recipient.request].unsure_at:
-            return True
-        return recipient.history is not None and not recipient.history.may_fall_back
+        if recipient.request:
+            return self.requests[recipient.request].unsure_at is not None
+        return recipient.state in (State.ACCEPTED, State.HANDED_OVER)
+
+    @property
+    def awaits_postfix(self) -> bool:
+        return any(recipient.told is None for recipient in self.recipients.values())
 
     def open_request(self, envelope: Envelope, head: bytes, now: float) -> Request:
         names = tuple(map(str, envelope.recipients))

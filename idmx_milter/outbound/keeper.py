@@ -12,15 +12,12 @@ from idmx_milter.outbound.engine import Engine
 from idmx_milter.outbound.mail import domain_of
 from idmx_milter.outbound.transport import TOKEN
 from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.queue import list_queue, retry_now
+from idmx_milter.postfix.queue import AT_OUR_TRANSPORT, LOOKUP_FAILED, list_queue, retry_now
 
 log = logging.getLogger(__name__)
 
 _WAKE_BATCH = 20
 _PURGE_BATCH = 2000
-# In the reason of a message that met one of our daemons dead or failing.
-_OUR_SOCKETS = "[idmx/"
-_POLICY_FAILURE = "address resolver failure"
 
 
 @dataclass
@@ -103,9 +100,9 @@ class Keeper:
             for address, reason in message.recipients:
                 if tokens := TOKEN.findall(reason):
                     listing.by_token[tokens[-1]] = message.queue_id  # a receiver's text comes first
-                elif message.queue == "deferred" and _OUR_SOCKETS in reason:
+                elif message.queue == "deferred" and AT_OUR_TRANSPORT in reason:
                     listing.interrupted.add(message.queue_id)
-                elif message.queue == "deferred" and _POLICY_FAILURE in reason:
+                elif message.queue == "deferred" and LOOKUP_FAILED in reason:
                     listing.unresolved.append((message.queue_id, address))
         return listing
 

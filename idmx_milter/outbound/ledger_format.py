@@ -1,6 +1,7 @@
 """How the ledger is stored. The policy daemon and the commands read it through this too."""
 
 import json
+import math
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,10 +56,12 @@ def holds_route(connection: sqlite3.Connection, domain: Domain) -> bool:
     return connection.execute(query, [domain]).fetchone() is not None
 
 
-def unfinished(connection: sqlite3.Connection) -> Iterator[Delivery]:
+def unfinished(
+    connection: sqlite3.Connection, saved_before: float = math.inf
+) -> Iterator[Delivery]:
     """The one that is due next comes first."""
-    query = "SELECT * FROM deliveries WHERE wake_at IS NOT NULL ORDER BY wake_at"
-    return map(decode, connection.execute(query))
+    query = "SELECT * FROM deliveries WHERE wake_at IS NOT NULL AND saved_at < ? ORDER BY wake_at"
+    return map(decode, connection.execute(query, [saved_before]))
 
 
 def encode_state(delivery: Delivery) -> str:

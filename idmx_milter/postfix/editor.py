@@ -6,9 +6,12 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from idmx_milter.config.model import Config
 from idmx_milter.errors import OperatorError
+from idmx_milter.postfix import wiring
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service
@@ -20,7 +23,30 @@ RECORD_VERSION = 1
 _FILES = ("main.cf", "master.cf")
 
 
+@dataclass(frozen=True)
+class Plan:
+    current: Files
+    wired: Files
+    settings: Settings  # as they would be without us
+    record: Record
+
+    @property
+    def was_sending(self) -> bool:
+        return wiring.is_our_table(self.current.main.get("transport_maps", ""))
+
+
+def plan(postfix: Postfix, config: Config) -> Plan:
+    """Takes our wiring out and puts it in again, so any starting point gives the same result."""
+    current, record = read_files(postfix), read_record(postfix)
+    unwired = wiring.unwire(current, record)
+    settings = settings_of(postfix, current, unwired)
+    wired = wiring.wire(unwired, settings, config)
+    kept = wiring.with_added_options(wired, current, record)
+    return Plan(current, kept, settings, wiring.record_of(unwired, wired))
+
+
 def read_files(postfix: Postfix) -> Files:
+    postfix.require_configuration()
     main = postfix.parameters("-n")
     main.pop("config_directory", None)  # postconf adds it
     return Files(main, postfix.services())
@@ -29,12 +55,13 @@ def read_files(postfix: Postfix) -> Files:
 def read_record(postfix: Postfix) -> Record:
     path = postfix.config_dir / RECORD_FILE
     if not path.exists():
-        return {}
+        return Record({}, {})
     try:
         stored = json.loads(path.read_text())
         if stored["version"] > RECORD_VERSION:
             raise OperatorError(f"{path} is from a later release; install that again")
-        return {name: (before, after) for name, (before, after) in stored["main"].items()}
+        main = {name: (before, after) for name, (before, after) in stored["main"].items()}
+        return Record(main, stored["options"])
     except (ValueError, KeyError, TypeError):
         raise OperatorError(f"{path} is damaged; restore or delete it") from None
 
@@ -46,10 +73,8 @@ def settings_of(postfix: Postfix, current: Files, wanted: Files) -> Settings:
             shutil.copy2(postfix.config_dir / name, directory)
         copy = Postfix(Path(directory))
         _edit(copy, current, wanted)
-        return Settings(
-            copy.parameters("-x") | {"config_directory": str(postfix.config_dir)},
-            copy.services("-x"),
-        )
+        real = ("-x", "-o", f"config_directory={postfix.config_dir}")
+        return Settings(copy.parameters(*real), copy.services(*real))
 
 
 def difference(current: Files, wanted: Files) -> list[str]:
@@ -71,7 +96,7 @@ def difference(current: Files, wanted: Files) -> list[str]:
     return [*(["main.cf:", *main] if main else []), *(["master.cf:", *master] if master else [])]
 
 
-def apply(postfix: Postfix, current: Files, wanted: Files, record: Record) -> bool:
+def apply(postfix: Postfix, current: Files, wanted: Files, record: Record | None) -> bool:
     """Returns whether a running Postfix was reloaded."""
     record_path = postfix.config_dir / RECORD_FILE
     paths = [*(postfix.config_dir / name for name in _FILES), record_path]
@@ -79,7 +104,7 @@ def apply(postfix: Postfix, current: Files, wanted: Files, record: Record) -> bo
     try:
         if record:
             record_path.write_text(
-                json.dumps({"version": RECORD_VERSION, "main": record}, indent=1)
+                json.dumps({"version": RECORD_VERSION, **asdict(record)}, indent=1)
             )
             record_path.chmod(0o644)
         _edit(postfix, current, wanted)

@@ -72,9 +72,12 @@ class Postfix:
         lines = self.run("postconf", "-M", *options).split("\n")
         return tuple(Service.parse(line) for line in lines if line)
 
-    def settings(self) -> Settings:
+    def require_configuration(self) -> None:
         if not (self.config_dir / "main.cf").exists():
             raise PostfixError(f"{self.config_dir} has no main.cf; check postfix.config_dir")
+
+    def settings(self) -> Settings:
+        self.require_configuration()
         return Settings(self.parameters("-x"), self.services("-x"))
 
     def lookup(self, tables: Sequence[str], keys: Iterable[str], cwd: Path) -> dict[str, str]:

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from idmx_milter.postfix.instance import Postfix, PostfixError
 
+# Words in the reason for a delay. The second is what a dead policy daemon leaves.
+AT_OUR_TRANSPORT = "[idmx/"
+LOOKUP_FAILED = "address resolver failure"
+
 
 @dataclass(frozen=True)
 class Queued:
@@ -34,3 +38,15 @@ def list_queue(postfix: Postfix) -> Iterator[Queued]:
 def retry_now(postfix: Postfix, queue_id: str) -> None:
     """Has no effect on a message that is active, on hold or gone."""
     postfix.run("postqueue", "-i", queue_id, timeout=10)
+
+
+def is_bound_for(postfix: Postfix, transport: str) -> bool:
+    """Whether a queued message names `transport` as its content filter."""
+    for message in list(list_queue(postfix)):
+        try:
+            envelope = postfix.run("postcat", "-qe", message.queue_id)
+        except PostfixError:
+            continue  # it has just left
+        if f"\ncontent_filter: {transport}:" in envelope:
+            return True
+    return False

@@ -8,6 +8,11 @@ from pathlib import Path
 
 from idmx_milter.postfix.syntax import Service, split_list
 
+RESTRICTION_LISTS = tuple(
+    f"smtpd_{stage}_restrictions"
+    for stage in ("client", "helo", "sender", "relay", "recipient", "data", "end_of_data")
+)
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -25,8 +25,13 @@ _OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-smtp|-in(-\w+)?)?")
 # Postfix refuses to deliver if one of these is below message_size_limit.
 _SIZE_LIMITS = ("message_size_limit", "mailbox_size_limit", "virtual_mailbox_limit")
 
-# For each parameter that setup changed: its value before (None if unset) and after.
-Record = Mapping[str, tuple[str | None, str]]
+
+@dataclass(frozen=True)
+class Record:
+    """What setup wrote, so that the operator's later edits can be told from it."""
+
+    main: Mapping[str, tuple[str | None, str]]  # the value before (None if unset) and after
+    options: Mapping[str, list[str]]  # the names of the overrides in each service of ours
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,10 @@ class Files:
 
 def is_our_table(table: str) -> bool:
     return f"socketmap:unix:{names.POLICY_SOCKET}:" in table
+
+
+def is_our_service(service: Service) -> bool:
+    return bool(_OUR_SERVICE.fullmatch(service.name))
 
 
 def is_our_milter(milter: str) -> bool:
@@ -103,14 +112,37 @@ def _append(items: str, item: str) -> str:
 
 def record_of(unwired: Files, wired: Files) -> Record:
     before = unwired.main
-    return {n: (before.get(n), after) for n, after in wired.main.items() if before.get(n) != after}
+    return Record(
+        {n: (before.get(n), after) for n, after in wired.main.items() if before.get(n) != after},
+        {s.name: list(s.options) for s in wired.services if is_our_service(s)},
+    )
+
+
+def with_added_options(wired: Files, current: Files, record: Record) -> Files:
+    """Keeps the overrides that the operator has added to our services."""
+    present = {service.key: service for service in current.services if is_our_service(service)}
+
+    def keeping(service: Service) -> Service:
+        ours = {*service.options, *record.options.get(service.name, ())}
+        options = present[service.key].options if service.key in present else {}
+        return service.with_options({n: value for n, value in options.items() if n not in ours})
+
+    return Files(wired.main, tuple(map(keeping, wired.services)))
+
+
+def with_fallback_transport(wanted: Files, current: Files) -> Files:
+    """Mail that has fallen back names that service, and would be stuck without it."""
+    name = names.FALLBACK_TRANSPORT
+    if any(service.name == name for service in wanted.services):
+        return wanted
+    return Files(wanted.main, (*wanted.services, *(s for s in current.services if s.name == name)))
 
 
 def unwire(files: Files, record: Record) -> Files:
     """Restores what setup changed. From values edited since, it only takes our items out."""
     main: dict[str, str] = {}
     for name, value in files.main.items():
-        before, after = record.get(name, (None, None))
+        before, after = record.main.get(name, (None, None))
         restored = before if value == after else _without_ours(value)
         if restored is not None and not _OUR_PARAMETER.fullmatch(name):
             main[name] = restored
@@ -119,7 +151,7 @@ def unwire(files: Files, record: Record) -> Files:
             {n: _without_ours(v) for n, v in service.options.items() if _without_ours(v) != v}
         )
         for service in files.services
-        if not _OUR_SERVICE.fullmatch(service.name)
+        if not is_our_service(service)
     ]
     return Files(main, tuple(services))
 

@@ -112,7 +112,7 @@ class Lab:
             host.start()
         return host
 
-    def receiver(self, domain, *answers, mx=None, advertise=True, **options):
+    def receiver(self, domain, *answers, mx=None, advertise=True, publish=True, **options):
         """A scriptable IDMX receiver. `mx` is the host that takes the domain's SMTP mail."""
         name = options.pop("name", f"idmx.{domain}")
         address = options.pop("address", None) or self.new_address(name, options.pop("version", 4))
@@ -125,7 +125,8 @@ class Lab:
             self.dns.set(
                 f"_idmx.{domain}", "SVCB", f"1 {name}. port={receiver.port}", publish=False
             )
-        self.dns.publish()
+        if publish:
+            self.dns.publish()
         return receiver
 
     def logs(self, lines=40):

@@ -1,0 +1,1 @@
+"""The checks of `postfix-idmx doctor`. Each is a generator of findings."""

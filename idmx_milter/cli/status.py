@@ -1,0 +1,159 @@
+"""Show routes and pins, held deliveries with their next step, and the counts of 30 days."""
+
+import argparse
+import contextlib
+import json
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from idmx_milter.cli.output import columns, moment
+from idmx_milter.config.load import load_config
+from idmx_milter.config.model import Config
+from idmx_milter.database import open_read_only
+from idmx_milter.discovery import store
+from idmx_milter.outbound import ledger_format
+from idmx_milter.outbound.delivery import Delivery, Recipient, State
+from idmx_milter.protocol.schedule import Schedule, Step, next_step
+from idmx_milter.protocol.text import inert
+
+EXAMPLES = """\
+  postfix-idmx status
+  postfix-idmx status --json | jq '.held[].queue_id'
+"""
+
+_SHOWN = 50
+_STEPS = {Step.ATTEMPT: "retry", Step.FALL_BACK: "fall back to SMTP", Step.GIVE_UP: "bounce"}
+_AFTER = {
+    State.ACCEPTED: "tell Postfix it was delivered",
+    State.REJECTED: "bounce",
+    State.TO_SMTP: "hand over to SMTP",
+    State.HANDED_OVER: "tell Postfix it went by SMTP",
+    State.PENDING: "leave to Postfix",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, with every row")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(arguments.config)
+    report: dict[str, Any] = {"mode": config.outbound.rollout.mode, "routes": [], "held": []}
+    counted: Sequence[sqlite3.Row] = []
+    for connection in _opened(store.store_path(config), store.MIGRATIONS):
+        report["routes"] = _routes(connection, config)
+    for connection in _opened(ledger_format.ledger_path(config), ledger_format.MIGRATIONS):
+        schedule = config.outbound.schedule
+        report["held"] = [
+            row for d in ledger_format.unfinished(connection) for row in _held(d, schedule)
+        ]
+        counted = connection.execute("SELECT path, domain, recipients FROM counts").fetchall()
+    report |= _counts(counted)
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_describe(report)))
+    return 0
+
+
+def _opened(path: Path, migrations: Sequence[str]) -> Iterator[sqlite3.Connection]:
+    if connection := open_read_only(path, migrations):
+        with contextlib.closing(connection):
+            yield connection
+
+
+def _routes(connection: sqlite3.Connection, config: Config) -> list[dict[str, Any]]:
+    now = time.time()
+    pins = {pin.domain: pin.expires for pin in store.read_pins(connection, now)}
+    sends = config.outbound.rollout.sends
+    return [
+        {
+            "domain": route.domain,
+            "route": "idmx" if route.valid_until > now and sends(route.domain) else "smtp",
+            "reason": config.outbound.rollout.exclusion(route.domain) or route.reason,
+            "pinned_until": pins.get(route.domain),
+        }
+        for route in store.read_routes(connection, "1 ORDER BY used_at DESC")
+    ]
+
+
+def _held(delivery: Delivery, schedule: Schedule) -> Iterator[dict[str, Any]]:
+    for name, recipient in delivery.recipients.items():
+        if not recipient.finished:
+            step, due = _next(recipient, schedule)
+            yield {
+                "queue_id": delivery.queue_id or None,
+                "recipient": inert(name, 320) if not name.isprintable() else name,
+                "attempts": recipient.history.failures if recipient.history else 0,
+                "last_answer": f"{recipient.dsn} {recipient.text}",
+                "next_step": step,
+                "due": due,
+            }
+
+
+def _next(recipient: Recipient, schedule: Schedule) -> tuple[str, float | None]:
+    if recipient.state is not State.PENDING or not (history := recipient.history):
+        return _AFTER[recipient.state], None
+    step = next_step(history, schedule, max(history.due, time.time()), early=False)
+    return _STEPS[step], history.due
+
+
+def _counts(rows: Sequence[sqlite3.Row]) -> dict[str, Any]:
+    paths, observed = Counter[str](), Counter[str]()
+    for path, domain, recipients in rows:
+        paths[path] += recipients
+        if path == "observed":
+            observed[domain] += recipients
+    counts = {
+        "idmx": paths["direct"] + paths["transport"],
+        "idmx_direct": paths["direct"],
+        **{path: paths[path] for path in ("rejected", "fallback", "smtp")},
+    }
+    return {"recipients": counts, "observed": dict(observed.most_common())}
+
+
+def _describe(report: dict[str, Any]) -> Iterator[str]:
+    yield f"Sending is {report['mode']}."
+    routes = [
+        [
+            r["domain"],
+            r["route"],
+            moment(r["pinned_until"]) if r["pinned_until"] else "-",
+            r["reason"],
+        ]
+        for r in report["routes"]
+    ]
+    yield from _section("Routes", ["DOMAIN", "ROUTE", "PINNED UNTIL", "WHY"], routes)
+    held = [
+        [
+            *(row["queue_id"] or "?", row["recipient"], str(row["attempts"])),
+            row["next_step"] + (f" at {moment(row['due'])}" if row["due"] else ""),
+            row["last_answer"],
+        ]
+        for row in report["held"]
+    ]
+    heads = ["QUEUE ID", "RECIPIENT", "TRIES", "NEXT STEP", "LAST ANSWER"]
+    yield from _section("Held deliveries", heads, held)
+    counts = report["recipients"]
+    labels = {
+        "idmx": f"delivered over IDMX ({counts['idmx_direct']} while the author waited)",
+        "rejected": "refused or expired over IDMX",
+        "fallback": "fell back to SMTP",
+        "smtp": "submitted for SMTP",
+    }
+    total = sum(counts[path] for path in labels)
+    shares = [
+        [str(counts[p]), f"{counts[p] / total:.0%}", label] for p, label in labels.items() if total
+    ]
+    yield from _section("Recipients in the last 30 days", ["COUNT", "SHARE", "PATH"], shares)
+    if seen := [[domain, str(count)] for domain, count in report["observed"].items()]:
+        yield from _section("Would have gone over IDMX", ["DOMAIN", "RECIPIENTS"], seen)
+
+
+def _section(title: str, heads: list[str], rows: list[list[str]]) -> Iterator[str]:
+    yield f"\n{title}:" + ("" if rows else " none")
+    if rows:
+        yield from columns([heads, *rows[:_SHOWN]])
+    if len(rows) > _SHOWN:
+        yield f"  and {len(rows) - _SHOWN} more; --json prints all"

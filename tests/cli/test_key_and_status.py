@@ -1,0 +1,73 @@
+import re
+
+import pytest
+
+from tests.lab import answers, wait_for
+
+
+@pytest.fixture(scope="module")
+def sender(lab):
+    return lab.host("a.test", sends=True, config={"testing": {"first_retry": "10m"}})
+
+
+@pytest.fixture(scope="module")
+def mx(lab):
+    return lab.host("mx.test", catch_all=True)
+
+
+def key_used(sender, receiver, address="alice@a.test"):
+    tag = sender.send(f"bob@{receiver.domain}", sender=address)
+    [post] = wait_for(lambda: receiver.posts_of(tag))
+    return re.search(r'keyid="([^"]+)"', post.headers["signature-input"])[1]
+
+
+def test_status_shows_routes_held_mail_and_shares(lab, sender, mx):
+    assert "Held deliveries: none" in sender.cli("status").stdout
+    lab.receiver("good.test", capabilities=answers.capabilities(discovery_pin_max_age=3600))
+    lab.receiver("full.test", answers.each("deferred", "mailbox_full", "over\nquota"))
+    lab.receiver("newer.test", capabilities=answers.capabilities(versions=["v2"]), mx=mx)
+    sender.send(["a@good.test", "b@good.test", "c@full.test", "d@newer.test", "e@mx.test"])
+    queued = sender.wait_for_deferral("c@full.test")
+    expected = {"idmx": 2, "idmx_direct": 0, "rejected": 0, "fallback": 1, "smtp": 1}
+    wait_for(lambda: sender.cli_json("status")["recipients"] == expected, "the counts")
+    report = sender.cli_json("status")
+    routes = {row["domain"]: (row["route"], bool(row["pinned_until"])) for row in report["routes"]}
+    assert routes == {
+        "good.test": ("idmx", True),
+        "full.test": ("idmx", False),
+        "newer.test": ("idmx", False),
+    }
+    [held] = report["held"]
+    assert (held["queue_id"], held["recipient"]) == (queued["queue_id"], "c@full.test")
+    assert (held["next_step"], held["attempts"]) == ("retry", 1)
+    assert held["last_answer"].startswith("4.2.2 The mailbox is full.")
+    text = sender.cli("status").stdout
+    assert re.search(rf"{queued['queue_id']} +c@full.test +1 +retry at .* over quota", text)
+    assert re.search(r"2 +50% +delivered over IDMX", text)
+
+
+def test_a_rotated_key_signs_only_once_dns_shows_it(lab, sender):
+    receiver = lab.receiver("rotation.test")
+    sender.config_file.write_text("# kept\n" + sender.config_file.read_text())
+    reloads = sender.milter.output().count("reloaded")
+    printed = sender.cli("key", "rotate", "A.Test").stdout
+    wait_for(lambda: sender.milter.output().count("reloaded") > reloads)
+    assert sender.config_file.read_text().startswith("# kept\n")
+    assert key_used(sender, receiver) == "s1._idmxkey.a.test"
+    assert "no IDMX key record at s2._idmxkey.a.test" in sender.cli("key", "show").stdout
+    assert "not finished" in sender.cli("key", "rotate", check=False).stderr
+    sender.publish_records(printed)
+    wait_for(lambda: key_used(sender, receiver) == "s2._idmxkey.a.test")
+    assert sender.cli("key", "show").stdout.count("; published") == 2
+
+
+def test_key_new_adds_a_domain_and_never_replaces_a_key(lab, sender):
+    receiver = lab.receiver("second-receiver.test")
+    reloads = sender.milter.output().count("reloaded")
+    sender.publish_records(sender.cli("key", "new", "Zwölf.test.").stdout)
+    wait_for(lambda: sender.milter.output().count("reloaded") > reloads)
+    assert key_used(sender, receiver, "bob@xn--zwlf-6qa.test") == "s1._idmxkey.xn--zwlf-6qa.test"
+    key = sender.directory / "keys/xn--zwlf-6qa.test.s1.pem"
+    before = key.read_bytes()
+    assert "exists already" in sender.cli("key", "new", "zwölf.test", check=False).stderr
+    assert key.read_bytes() == before

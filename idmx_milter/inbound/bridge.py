@@ -14,6 +14,7 @@ from idmx_milter.errors import OperatorError
 from idmx_milter.inbound import report
 from idmx_milter.inbound.app import App
 from idmx_milter.inbound.certificate import Pair, load_pair
+from idmx_milter.inbound.crowd import close_surplus
 from idmx_milter.inbound.listener import listen_on
 from idmx_milter.inbound.reception import Reception
 from idmx_milter.inbound.server import HttpsServer
@@ -77,9 +78,12 @@ class Bridge:
 
     async def run(self) -> None:
         await self._follow_certificate()
+        if self._inbound.inject == "sendmail":
+            log.warning('with inject = "sendmail", smtpd\'s filters see recipients but no content')
         chores = [
             asyncio.create_task(self._repeat("certificate", self._follow_certificate)),
             asyncio.create_task(self._repeat("Postfix's settings", self._follow_postfix)),
+            asyncio.create_task(self._repeat("connections", self._thin_out_connections)),
         ]
         upkeep = asyncio.create_task(self._repeat("store", self._maintain_store))
         await self._daemon.serve(self._reload)
@@ -125,7 +129,9 @@ class Bridge:
             self._pair_stamp = stamp
         wanted = self._pair, bool(self._inbound.trusted_proxies)
         if wanted == self._serving:
-            return
+            if not (done := self._servers[-1].done).done():
+                return
+            log.error("the HTTPS server ended; starting it again", exc_info=done.exception())
         old = [server for server in self._servers if not server.done.done()]
         listener = listen_on(self._inbound.listen, beside_ours=bool(old))
         self._servers = [*old, HttpsServer(self._app, listener, *wanted)]
@@ -144,6 +150,10 @@ class Bridge:
             self._app.site = Site(self._config, self._inbound, settings)
             if problem := postfix_problem(self._inbound, settings):
                 log.warning("%s", problem)
+
+    async def _thin_out_connections(self) -> None:
+        for source, count in (await asyncio.to_thread(close_surplus, self._inbound)).items():
+            log.warning("%s has too many connections; closed %d", source, count)
 
     async def _maintain_store(self) -> None:
         try:

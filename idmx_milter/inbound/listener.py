@@ -1,5 +1,6 @@
 """The listening socket, and its successor when the certificate changes."""
 
+import contextlib
 import ctypes
 import errno
 import socket
@@ -33,6 +34,7 @@ def _listen(listen: Listen, beside_ours: bool) -> socket.socket:
         if listener.family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         # Set after the first bind, it lets our own successor in but no second bridge.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, beside_ours)
@@ -48,4 +50,5 @@ def _prefer_second(listener: socket.socket) -> None:
     """socket(7): the program picks by order of arrival, and is ignored once only one is left."""
     program = ctypes.create_string_buffer(_RETURN_ONE)
     description = struct.pack("HP", 1, ctypes.addressof(program))
-    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, description)
+    with contextlib.suppress(OSError):  # some sandboxes lack it; then both get connections
+        listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, description)

@@ -63,7 +63,6 @@ class RedisStore:
 
     async def check(self) -> None:
         """Asks INFO, as hosted services often forbid CONFIG."""
-        self._found_safe = False
         with _store_errors():
             info = await self._redis.info("memory") | await self._redis.info("persistence")
         faults = []
@@ -71,9 +70,9 @@ class RedisStore:
             faults.append(f"may evict records ({policy}); set 'maxmemory-policy noeviction'")
         if not info.get("aof_enabled"):
             faults.append("would forget records in a crash; set 'appendonly yes'")
+        self._found_safe = not faults
         if faults:
             raise UnsafeStore(f"Redis {', and '.join(faults)}")
-        self._found_safe = True
 
     async def claim(self, name: str) -> Record | None:
         if not self._found_safe:

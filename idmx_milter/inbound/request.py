@@ -37,20 +37,14 @@ class Request:
             fields,
             scope["query_string"].decode("latin-1"),
         )
-        self.address = _address(scope["client"][0])
+        self.address = parse_address(scope["client"][0])
         proxied = any(self.address in network for network in proxies)
         self.speaks_idmx = proxied or scope["http_version"] == "2"
         if proxied:
             # Only the last entry is the proxy's own word.
             with contextlib.suppress(ValueError):
-                self.address = _address(self.head.field("x-forwarded-for").rpartition(",")[2])
-
-    @functools.cached_property
-    def source(self) -> str:
-        """The address as limits count it. One IPv6 host has a whole /64."""
-        if self.address.version == 4:
-            return str(self.address)
-        return f"{self.address.packed[:8].hex(':', 2)}::/64"
+                self.address = parse_address(self.head.field("x-forwarded-for").rpartition(",")[2])
+        self.source = source_of(self.address)
 
     async def body(self, length: int, patience: float) -> AsyncIterator[bytes]:
         """Waits `patience` seconds for each piece, and that much longer than a slow line needs."""
@@ -71,8 +65,13 @@ class Request:
             yield piece
 
 
+def source_of(address: Address) -> str:
+    """The address as limits count it. One IPv6 host has a whole /64."""
+    return str(address) if address.version == 4 else f"{address.packed[:8].hex(':', 2)}::/64"
+
+
 @functools.lru_cache(1024)
-def _address(text: str) -> Address:
+def parse_address(text: str) -> Address:
     """Without the IPv6 dress that a dual-stack socket gives IPv4, and without a zone."""
     address = ipaddress.ip_address(text.strip().partition("%")[0])
     return getattr(address, "ipv4_mapped", None) or address

@@ -23,7 +23,7 @@ MAX_WAITING = 128
 class Verifier:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._keys = LookupCache(_look_up_key)
+        self._keys = LookupCache(look_up_key)
         self._waiting = Quota("requests that wait for a key lookup", shares=2)
 
     async def verify(self, request: Request, inbound: Inbound) -> Claim:
@@ -70,7 +70,7 @@ class Verifier:
             raise Refusal(Code.TOO_MANY_FAILURES, detail, retry_after=seconds_left)
 
 
-async def _look_up_key(key_id: KeyId) -> tuple[Ed25519PublicKey | str, float]:
+async def look_up_key(key_id: KeyId) -> tuple[Ed25519PublicKey | str, float]:
     """The key, or why there is none."""
     records, ttl = await resolver.query_txt(str(key_id))
     try:

@@ -7,9 +7,11 @@ from idmx_milter.postfix import names
 from idmx_milter.postfix.settings import port_of
 from idmx_milter.postfix.syntax import Service
 
+_LOOPBACK = ("127.", "[127.", "[::1]", "localhost:")
 _DOOR_OPTIONS = {
     "mynetworks": "",
     "smtpd_authorized_xclient_hosts": "static:all",
+    "inet_protocols": "all",  # or XCLIENT refuses addresses of the other family
     "smtpd_tls_security_level": "none",
     "smtpd_tls_wrappermode": "no",
     "smtpd_delay_reject": "yes",  # before XCLIENT, the client is the bridge and not to be judged
@@ -30,7 +32,8 @@ def public_smtpd(services: Sequence[Service]) -> Service | None:
     """The smtpd that takes mail from the internet, on port 25 or behind postscreen."""
     servers = [service for service in services if service.command == "smtpd"]
     public = [server for server in servers if port_of(server) == 25 or server.fields[1] == "pass"]
-    return public[0] if public else None
+    # An entry for local programs may stand beside it, with their filters switched off.
+    return min(public, key=lambda server: server.name.startswith(_LOOPBACK), default=None)
 
 
 def inbound_services(inbound: Inbound, services: Sequence[Service], log_name: str) -> list[Service]:

@@ -88,7 +88,7 @@ class Connection:
         self._h2 = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="latin-1"))
         self._h2.initiate_connection()
         self._responses = {}
-        self.told_to_go = False
+        self._told_to_go = False
 
     def __enter__(self):
         return self
@@ -131,6 +131,10 @@ class Connection:
             self._read()
         return self._responses[stream]
 
+    def wait_for_goaway(self):
+        while not self._told_to_go:
+            self._read()
+
     def _flush(self):
         self.socket.sendall(self._h2.data_to_send())
 
@@ -141,7 +145,7 @@ class Connection:
         self._h2.incoming_buffer.max_frame_size = self._h2.max_inbound_frame_size
         for frame in self._h2.incoming_buffer:
             if frame.type == 7:  # h2 takes GOAWAY for the end, though open streams may finish
-                self.told_to_go = True
+                self._told_to_go = True
                 continue
             for event in self._h2._receive_frame(frame):
                 self._note(event)

@@ -21,6 +21,10 @@ _TTL_WITHOUT_SOA = 30
 class DnsError(Exception):
     """A timeout, SERVFAIL or unreadable answer. It says nothing about the name."""
 
+    def __init__(self, cause: str, timed_out: bool = False) -> None:
+        super().__init__(cause)
+        self.timed_out = timed_out
+
 
 @dataclass(frozen=True)
 class Records:
@@ -48,7 +52,9 @@ async def query(name: str, record_type: str) -> Records:
         # The AD bit is only as good as the path that it came by.
         return _records(answer.response, ipaddress.ip_address(answer.nameserver or 0).is_loopback)
     except dns.resolver.LifetimeTimeout:
-        raise DnsError(f"{record_type} {name}: no usable answer in {TIMEOUT} s") from None
+        raise DnsError(
+            f"{record_type} {name}: no usable answer in {TIMEOUT} s", timed_out=True
+        ) from None
     except dns.resolver.NoNameservers as failure:
         causes = sorted({str(error[3]) for error in failure.kwargs["errors"]})
         raise DnsError(inert(f"{record_type} {name}: {', '.join(causes)}")) from None

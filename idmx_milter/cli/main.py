@@ -1,10 +1,13 @@
 """The command line. A command's module is imported only when it runs."""
 
 import argparse
+import contextlib
 import importlib
+import os
 import sqlite3
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from idmx_milter import __version__
 from idmx_milter.config.load import DEFAULT_PATH
@@ -41,7 +44,19 @@ def _parser(prog: str, description: str, epilog: str) -> argparse.ArgumentParser
     return parser
 
 
-def main() -> int:
+def main() -> NoReturn:
+    leave(run_command())
+
+
+def leave(status: int) -> NoReturn:
+    """Skips Python's shutdown, which the threads of libmilter and the HTTP client can crash."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
+
+
+def run_command() -> int:
     listing = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
     top = _parser(
         "postfix-idmx",

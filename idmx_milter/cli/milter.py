@@ -4,11 +4,10 @@ SIGHUP reads the configuration again. SIGTERM lets deliveries under way finish.
 """
 
 import argparse
-import logging
-import os
 
 import uvloop
 
+from idmx_milter.cli.main import leave
 from idmx_milter.config.load import load_config
 from idmx_milter.outbound.service import run_sender
 
@@ -22,9 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config)
 
     async def serve() -> None:
-        status = await run_sender(config)
-        logging.shutdown()
-        os._exit(status)  # libmilter's threads cannot be joined, and would call a dying Python
+        leave(await run_sender(config))  # with the loop still open for libmilter's threads
 
     uvloop.run(serve())
     return 0

@@ -11,6 +11,7 @@ from idmx_milter.discovery.addresses import address_records
 from idmx_milter.discovery.cache import Cache
 from idmx_milter.discovery.decision import Finding
 from idmx_milter.discovery.endpoint import Advertisement, Endpoint
+from idmx_milter.flights import Memo
 from idmx_milter.https import Peer
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.resolver import DnsError
@@ -19,24 +20,31 @@ log = logging.getLogger(__name__)
 
 MAX_TTL = 86_400
 MAX_NEGATIVE_TTL = 3600
+# Where a pin or a hint will do, mail does not wait for the same timeout again so soon.
+_SPARE_THE_WAIT = 30
 
 
 class Finder:
     def __init__(self, cache: Cache, database: Database) -> None:
         self._cache = cache
         self._database = database
+        self._timeouts: Memo[Domain, Finding] = Memo()
+        self._silent_hosts: Memo[str, bool] = Memo()
 
     async def find(self, domain: Domain, fresh: bool) -> Finding:
+        pin = store.read_pin(self._database.reader, domain, time.time())
+        finding = self._timeouts.get(domain) if pin and not fresh else None
         try:
-            finding = await self._from_dns(domain, fresh)
+            finding = finding or await self._from_dns(domain, fresh)
         except DnsError as error:  # never cached: it does not mean "no IDMX"
             log.warning("%s: DNS error: %s", domain, error)
+            self._cache.forget(f"svcb {domain}")
             finding = Finding(
                 Advertisement(()), time.time(), f"DNS error: {error}", dns_failed=True
             )
-        if not finding.advertisement.endpoints and (
-            pin := store.read_pin(self._database.reader, domain, time.time())
-        ):
+            if error.timed_out:
+                self._timeouts.set(domain, finding, _SPARE_THE_WAIT)
+        if pin and not finding.advertisement.endpoints:
             expires = min(finding.expires, pin.expires)
             return replace(finding, advertisement=pin.advertisement, expires=expires, pinned=True)
         return finding
@@ -56,6 +64,7 @@ class Finder:
             advertisement, expires, absence = cached
             return Finding(Advertisement.from_json(advertisement), expires, absence)
         found = await svcb.look_up(domain)
+        self._timeouts.forget(domain)
         ttl = min(found.ttl, MAX_TTL if found.advertisement.endpoints else MAX_NEGATIVE_TTL)
         expires = time.time() + ttl
         self._cache.set(key, [found.advertisement.to_json(), expires, found.absence], ttl)
@@ -65,7 +74,7 @@ class Finder:
         """RFC 9460 §7.3: hints stand in for address records."""
         key = f"addresses {endpoint.target}"
         addresses: list[str] | None = None if fresh else self._cache.get(key)
-        if addresses is None:
+        if addresses is None and not (endpoint.hints and self._silent_hosts.get(endpoint.target)):
             try:
                 addresses, ttl = await address_records(endpoint.target)
                 self._cache.set(
@@ -73,4 +82,5 @@ class Finder:
                 )
             except DnsError as error:
                 log.warning("%s: DNS error: %s", endpoint.target, error)
+                self._silent_hosts.set(endpoint.target, error.timed_out, _SPARE_THE_WAIT)
         return addresses or list(endpoint.hints)

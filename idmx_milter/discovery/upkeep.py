@@ -13,11 +13,12 @@ from idmx_milter.discovery.capabilities import Unusable
 from idmx_milter.discovery.decision import Verdict
 from idmx_milter.discovery.discovery import IDLE_REFRESH, Discovery
 from idmx_milter.discovery.store import Route
+from idmx_milter.flights import Memo
 from idmx_milter.postfix.view import View
 from idmx_milter.protocol.domain import Domain
 
 FORGET_AFTER = 30 * 86_400  # without mail for so long, a domain is no longer refreshed
-_REFRESHES_AT_ONCE = 20
+_AT_ONCE = 20
 _BATCH = 500
 
 
@@ -30,6 +31,7 @@ class Upkeep:
         self._has_unfinished = has_unfinished
         self._reviewed: tuple[View, Config] | None = None
         self._named_at = 0.0
+        self._just_refreshed: Memo[Domain, bool] = Memo()
 
     async def review(self) -> None:
         """When Postfix's settings or ours change, finds the routes that this affects."""
@@ -45,14 +47,31 @@ class Upkeep:
         await self._unlist()
 
     async def refresh(self) -> None:
-        query = "refresh_at <= ? ORDER BY refresh_at LIMIT ?"
-        done: set[Domain] = set()
-        while due := self._routes(query, time.time(), _REFRESHES_AT_ONCE):
-            if due[0].domain in done:
-                break  # its write failed, or it is due again already
-            await asyncio.gather(*map(self._refresh, due))
-            done.update(route.domain for route in due)
-        await self._look_up_named()
+        """Returns when nothing is left to do. A slow domain holds up no other meanwhile."""
+        running: dict[Domain, asyncio.Task[None]] = {}
+        while True:
+            due = self._routes(
+                "refresh_at <= ? ORDER BY refresh_at LIMIT ?", time.time(), 2 * _AT_ONCE
+            )
+            for route in [r for r in due if r.domain not in running][: _AT_ONCE - len(running)]:
+                if not self._just_refreshed.get(route.domain):  # its write may have failed
+                    running[route.domain] = asyncio.create_task(self._refresh(route))
+            if not running:
+                return
+            await asyncio.wait(running.values(), timeout=0.5, return_when=asyncio.FIRST_COMPLETED)
+            for domain in [domain for domain, task in running.items() if task.done()]:
+                self._just_refreshed.set(domain, True, 1)
+                running.pop(domain).result()
+
+    async def look_up_named(self) -> None:
+        """Domains in `only` need no first message: aliases and bounces reach them too."""
+        outbound = self._discovery.config.outbound
+        if time.time() - self._named_at < outbound.schedule.first_retry:
+            return
+        self._named_at = time.time()
+        for domain in outbound.rollout.only:
+            if not outbound.rollout.exclusion(domain) and not self._discovery.route(domain):
+                await self._discovery.decide(domain)
 
     async def reconcile(self) -> None:
         """Mends what a crash between the table and the database may have left."""
@@ -119,16 +138,6 @@ class Upkeep:
         if pin and pin.renew_at <= now and decision.verdict is Verdict.IDMX:
             with contextlib.suppress(Unusable):
                 await discovery.capabilities.fetch_from_any(decision)
-
-    async def _look_up_named(self) -> None:
-        """Domains in `only` need no first message: aliases and bounces reach them too."""
-        outbound = self._discovery.config.outbound
-        if time.time() - self._named_at < outbound.schedule.first_retry:
-            return
-        self._named_at = time.time()
-        for domain in outbound.rollout.only:
-            if not outbound.rollout.exclusion(domain) and not self._discovery.route(domain):
-                await self._discovery.decide(domain)
 
 
 def _delete_forgotten(connection: sqlite3.Connection) -> None:

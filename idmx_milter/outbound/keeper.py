@@ -18,6 +18,9 @@ log = logging.getLogger(__name__)
 
 _WAKE_BATCH = 20
 _PURGE_BATCH = 2000
+_KEPT_SHARE = 1 / 5  # of the give-up time, which makes a day
+# The queue manager caches a failed transport lookup for 30 seconds, so one retry is not enough.
+_TROUBLE_LASTS = 150
 
 
 @dataclass
@@ -37,8 +40,8 @@ class Keeper:
         self._database = engine.ledger.database
         self._postfix = postfix
         self._missing: set[int] = set()
-        self._next_survey = 0.0
-        self._next_purge = 0.0
+        self._surveyed_at = 0.0
+        self._purged_at = 0.0
 
     async def wake(self) -> None:
         """Postfix's backoff is global, so it is asked for each message that is due."""
@@ -73,15 +76,14 @@ class Keeper:
         engine, now = self._engine, time.time()
         schedule = engine.config.outbound.schedule
         troubled_at = max(engine.troubled_at, engine.discovery.watcher.view.policy_changed_at())
-        trouble_age = now - troubled_at
         # Soon after trouble, and then ever less often.
-        interval = max(2, min(schedule.first_retry, trouble_age))
-        if now < self._next_survey and trouble_age > 2:
+        if now - self._surveyed_at < min(schedule.first_retry, self._surveyed_at - troubled_at):
             return
+        self._surveyed_at = now
         held = self._count("deliveries WHERE wake_at IS NOT NULL")
         counts.HELD.set(held)
-        self._next_survey = now + interval
-        if not held and now < self._next_purge and trouble_age > 3 * schedule.first_retry:
+        purging = now - self._purged_at > schedule.give_up * _KEPT_SHARE / 24
+        if not (held or purging or now - troubled_at < _TROUBLE_LASTS):
             return
         listing = await asyncio.to_thread(self._list)
         await self._follow(listing)
@@ -89,7 +91,7 @@ class Keeper:
             q for q, to in listing.unresolved if (d := domain_of(to)) and engine.discovery.route(d)
         }
         await self._retry(listing.interrupted | routed)
-        if now >= self._next_purge:
+        if purging:
             await self._purge(listing)
         await asyncio.sleep(max(2, 10 * (time.time() - now)))  # a long queue is read rarely
 
@@ -134,8 +136,7 @@ class Keeper:
     async def _purge(self, listing: _Listing) -> None:
         """A finished entry stays for a day, and for as long as its message is queued."""
         now, give_up = time.time(), self._engine.config.outbound.schedule.give_up
-        kept_for = give_up / 5
-        self._next_purge = now + kept_for / 24
+        kept_for, self._purged_at = give_up * _KEPT_SHARE, now
         query = (
             "SELECT id, queue_id, wake_at, saved_at FROM deliveries"
             " WHERE id > ? ORDER BY id LIMIT ?"

@@ -89,6 +89,7 @@ def _start_chores(engine: Engine) -> "list[asyncio.Task[None]]":
     every = [
         (upkeep.review, 0.5),
         (upkeep.refresh, 0.5),
+        (upkeep.look_up_named, 0.5),
         (upkeep.reconcile, 3600),
         (keeper.wake, 0.2),
         (keeper.survey, 0.5),

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _RECHECK_PUBLISHED = 300
 _RECHECK_MISSING = 60
-_RECHECK_AFTER_ERROR = 10
+_RECHECK_AFTER_ERROR = 2
 _LAST_SEEN_FOR = 86_400  # how long a published key is relied on while DNS is down
 
 
@@ -56,7 +56,7 @@ class Signers:
             fault, ttl = await publication_fault(signer)
         except DnsError as error:
             fault = None if self._cache.get(seen) else f"our key record cannot be checked: {error}"
-            lifetime: float = _RECHECK_AFTER_ERROR
+            lifetime: float = _RECHECK_MISSING if error.timed_out else _RECHECK_AFTER_ERROR
         else:
             self._cache.set(seen, not fault, _LAST_SEEN_FOR)
             lifetime = min(ttl, _RECHECK_MISSING if fault else _RECHECK_PUBLISHED)

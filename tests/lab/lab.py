@@ -129,7 +129,7 @@ class Lab:
             self.dns.publish()
         return receiver
 
-    def logs(self, lines=40):
+    def logs(self, lines=25):
         """The end of each host's logs, for a failed test."""
         for host in self.hosts:
             yield f"{host.domain} maillog", "\n".join(host.log().splitlines()[-lines:])

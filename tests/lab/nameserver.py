@@ -20,7 +20,7 @@ class Nameserver:
         self._records = {}
         self._serial = 0
         self.negative_ttl = 1
-        (directory / "nsd.conf").write_text(f"""
+        self._configuration = f"""
 server:
     ip-address: {ADDRESS}
     username: ""
@@ -42,10 +42,19 @@ remote-control:
 zone:
     name: .
     zonefile: root.zone
-zone:
-    name: {BROKEN_ZONE}
-""")
+"""
+        self._write_configuration([])
         self.process = Process(["nsd", "-d", "-c", directory / "nsd.conf"], directory / "output")
+
+    def _write_configuration(self, broken):
+        zones = "".join(f"zone:\n    name: {name}\n" for name in (BROKEN_ZONE, *broken))
+        (self._directory / "nsd.conf").write_text(self._configuration + zones)
+
+    def fail_for(self, *names):
+        """From now on these names, and no others but BROKEN_ZONE, get SERVFAIL."""
+        self.stop()
+        self._write_configuration(names)
+        self.publish()
 
     def set(self, name, record_type, *values, ttl=300, publish=True):
         """Replaces a record set; with no values, removes it."""

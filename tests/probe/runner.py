@@ -43,7 +43,7 @@ def serve():
         session.TIMEOUT = 2 if "stalls.test" in sys.argv else usual
         out, err = io.StringIO(), io.StringIO()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            status = main.main()
+            status = main.run_command()
         print(
             json.dumps({"status": status, "out": out.getvalue(), "err": err.getvalue()}), flush=True
         )

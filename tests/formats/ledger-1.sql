@@ -1,0 +1,33 @@
+BEGIN TRANSACTION;
+CREATE TABLE authenticated (
+        queue_id TEXT NOT NULL,
+        client TEXT NOT NULL,
+        noted_at REAL NOT NULL,
+        PRIMARY KEY (queue_id, client)
+    ) WITHOUT ROWID;
+CREATE TABLE counts (
+        day INTEGER NOT NULL,
+        path TEXT NOT NULL,
+        domain TEXT NOT NULL,
+        recipients INTEGER NOT NULL,
+        PRIMARY KEY (day, path, domain)
+    ) WITHOUT ROWID
+    ;
+CREATE TABLE deliveries (
+        id INTEGER PRIMARY KEY,
+        fingerprint BLOB NOT NULL,
+        domain TEXT NOT NULL,
+        token TEXT NOT NULL,
+        queue_id TEXT NOT NULL,
+        holds_route INTEGER NOT NULL,
+        wake_at REAL,  -- NULL once it is finished, or its message has left the queue
+        saved_at REAL NOT NULL,
+        state TEXT NOT NULL,
+        head BLOB
+    );
+INSERT INTO "deliveries" VALUES(1,X'01','example.net','00112233aabbccdd','4B1C2D',1,160.0,100.0,'{"sender":"","arrived":[90,90],"claimed_id":"4B1C2D","trusted":true,"peer":["idmx.example.net",443,"198.51.100.9"],"recipients":{"bob@example.net":["pending",[100,160,130,1,false],"k1","4.7.0","slow down","4B1C2D"],"carol@example.net":["accepted",null,null,"2.0.0","accepted",null]},"requests":{"k1":["b1","{\"from\":null,\"to\":[\"bob@example.net\"]}",["bob@example.net"],"idmx.example.net"]}}',X'5375626A6563743A20780D0A0D0A');
+CREATE INDEX deliveries_by_fingerprint ON deliveries (fingerprint);
+CREATE INDEX deliveries_by_wake ON deliveries (wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX deliveries_holding ON deliveries (domain) WHERE holds_route;
+COMMIT;
+PRAGMA user_version=1;

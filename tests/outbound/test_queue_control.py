@@ -1,0 +1,133 @@
+"""postsuper works on IDMX mail as on any other, and the ledger follows the queue."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.lab import wait_for
+from tests.lab.answers import accept, capabilities, hang_up
+from tests.lab.namespace import run
+
+
+def held(sender):
+    return sender.cli_json("status")["held"]
+
+
+def ledger_rows(sender):
+    with closing(sqlite3.connect(sender.state_dir / "outbound/ledger.sqlite")) as ledger:
+        return ledger.execute("SELECT count(*) FROM deliveries").fetchone()[0]
+
+
+def on_hold(sender, address):
+    """Puts the message on hold, between two attempts, and returns its queue ID."""
+    queue_id = sender.wait_for_deferral(address)["queue_id"]
+
+    def hold():
+        sender.tool("postsuper", "-h", queue_id, "deferred")
+        return (sender.queue_dir / "hold" / queue_id).exists()
+
+    wait_for(hold)
+    return queue_id
+
+
+def requeue(sender, queue_id):
+    sender.tool("postsuper", "-r", queue_id)
+    sender.tool("postkick", "public", "pickup", "W")
+
+
+def test_a_requeued_message_repeats_its_request(sender, routed, mx, door):
+    receiver = routed(hang_up)
+    tag = sender.send(f"bob@{receiver.domain}")
+    for _ in range(2):
+        queue_id = on_hold(sender, f"bob@{receiver.domain}")
+        requeue(sender, queue_id)
+        wait_for(lambda old=queue_id: [row["queue_id"] for row in held(sender)] not in ([], [old]))
+    receiver.answers = [accept]
+    sender.drain()
+    assert len(receiver.posts) > 2
+    assert len({(post.key, bytes(post.body)) for post in receiver.posts}) == 1
+    assert not mx.mail(tag)
+
+
+def test_requeuing_does_not_bring_a_message_back_from_smtp(lab, sender, routed, mx):
+    receiver = routed(capabilities=capabilities({"cache-control": "no-store"}, versions=["v2"]))
+    lab.new_address("dead.test")
+    lab.dns.set(receiver.domain, "MX", "10 dead.test.")
+    tag = sender.send(f"bob@{receiver.domain}")
+    queue_id = sender.wait_for_deferral(f"bob@{receiver.domain}", "dead.test")["queue_id"]
+    receiver.capabilities = capabilities()
+    lab.dns.set(receiver.domain, "MX", f"10 {mx.hostname}.")
+    requeue(sender, queue_id)
+    sender.drain()
+    assert len(mx.wait_for_mail(tag)) == 1
+    assert receiver.posts == []
+
+
+def test_a_message_on_hold_is_not_tried_until_it_is_released(sender, routed):
+    stuck, clock = routed(hang_up), routed(hang_up)
+    sender.send(f"bob@{stuck.domain}")
+    queue_id = on_hold(sender, f"bob@{stuck.domain}")
+    tried, stuck.answers = len(stuck.posts), [accept]
+    clock.answers = [hang_up, hang_up, accept]  # its retries show that time has passed
+    sender.send(f"bob@{clock.domain}")
+    sender.wait_for_log(f"bob@{clock.domain}", "status=sent")
+    assert len(stuck.posts) == tried
+    sender.tool("postsuper", "-H", queue_id)
+    sender.drain()
+    assert len(stuck.posts) == tried + 1
+
+
+def test_deleted_and_finished_mail_leaves_the_ledger(lab, sender, routed):
+    receiver = routed(hang_up)
+    sender.send(f"bob@{receiver.domain}")
+    queue_id = on_hold(sender, f"bob@{receiver.domain}")
+    tried = len(receiver.posts)
+    lab.dns.set(f"_idmx.{receiver.domain}", "SVCB")
+    sender.cli("discover", receiver.domain)
+    assert receiver.domain in sender.routes()
+    sender.tool("postsuper", "-d", queue_id)
+    wait_for(lambda: receiver.domain not in sender.routes(), "the route to go")
+    assert held(sender) == []
+    assert len(receiver.posts) == tried
+    assert ledger_rows(sender) > 0
+    sender.configure(testing={"give_up": "5s"})  # entries are kept for a fifth of that
+    wait_for(lambda: ledger_rows(sender) == 0, "the ledger to empty")
+    sender.configure(testing={"give_up": None})
+
+
+@pytest.mark.parametrize("by", ["submit", "sendmail"])
+def test_it_all_works_where_the_operator_strips_received(sender, routed, by):
+    sender.postconf(header_checks=sender.table("checks", "/^Received:/ IGNORE", "regexp"))
+    sender.reload_postfix()
+    receiver = routed(hang_up, hang_up, accept)
+    message = b"Message-ID: <same@a.test>\r\nDate: Thu, 31 Dec 2026 12:00:00 +0000\r\n\r\nTwin.\r\n"
+    getattr(sender, by)(f"bob@{receiver.domain}", message)
+    sender.drain()
+    assert len({(post.key, bytes(post.body)) for post in receiver.posts}) == 1
+    assert b"Received" not in receiver.posts[0].message
+    getattr(sender, by)(f"bob@{receiver.domain}", message)
+    sender.drain()
+    assert len({post.key for post in receiver.posts}) == 2
+
+
+def test_a_full_state_disk_defers_and_loses_nothing(lab, mx):
+    sender = lab.host("small-disk.test", sends=True, start=False)
+    sender.state_dir.mkdir()
+    run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", sender.state_dir)
+    sender.start()
+    receiver = lab.receiver("roomy.test", mx=mx)
+    sender.cli("discover", receiver.domain)
+    filler = sender.state_dir / "filler"
+    with pytest.raises(OSError, match="No space"):
+        filler.write_bytes(bytes(8 << 20))
+    tags = [sender.send("large@roomy.test", (b"x" * 998 + b"\r\n") * 600)]
+    sender.wait_for_deferral("large@roomy.test", "No space left")
+    # The ledger may have room for a few more in the pages that it already has.
+    tags += [sender.send("small@roomy.test") for _ in range(20)]
+    sender.wait_for_deferral("small@roomy.test", "disk is full")
+    mx.wait_for_mail(sender.send("bob@mx.test"))
+    filler.unlink()
+    sender.drain()
+    assert [len(receiver.posts_of(tag)) for tag in tags] == [1] * len(tags)
+    assert "Traceback" not in sender.milter.output()

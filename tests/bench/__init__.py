@@ -1,0 +1,1 @@
+"""IDMX beside SMTP on the same hosts. See docs/performance.md."""

@@ -1,0 +1,23 @@
+"""CPU time, from /proc."""
+
+import contextlib
+import os
+from collections import Counter
+from pathlib import Path
+
+_TICK = 1 / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(pids):
+    """For each name in `pids`: the time of that process and its children, living or ended."""
+    ticks = Counter()
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):  # it has just ended
+            fields = path.read_text().rpartition(")")[2].split()
+            for pid in (path.parent.name, fields[1]):
+                ticks[int(pid)] += sum(map(int, fields[11:15]))
+    return {name: ticks[pid] * _TICK for name, pid in pids.items()}
+
+
+def master_pid(host):
+    return int((host.queue_dir / "pid" / "master.pid").read_text())

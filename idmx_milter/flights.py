@@ -9,6 +9,7 @@ Key = TypeVar("Key", bound=Hashable)
 T = TypeVar("T")
 
 _MEMO_SIZE = 20_000
+_SWEEP_EVERY = 60
 
 
 class Flights(Generic[Key, T]):
@@ -37,15 +38,22 @@ class Memo(Generic[Key, T]):
 
     def __init__(self) -> None:
         self._entries: dict[Key, tuple[T, float]] = {}
+        self._sweep_at = 0.0
 
     def get(self, key: Key) -> T | None:
         entry = self._entries.get(key)
         return entry[0] if entry and entry[1] > time.monotonic() else None
 
     def set(self, key: Key, value: T, lifetime: float) -> None:
+        now = time.monotonic()
         if len(self._entries) >= _MEMO_SIZE:
             self.clear()
-        self._entries[key] = (value, time.monotonic() + lifetime)
+        elif now > self._sweep_at:
+            self._sweep_at = now + _SWEEP_EVERY
+            self._entries = {
+                k: entry for k, entry in self._entries.copy().items() if entry[1] > now
+            }
+        self._entries[key] = (value, now + lifetime)
 
     def forget(self, key: Key) -> None:
         self._entries.pop(key, None)

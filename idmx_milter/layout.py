@@ -22,8 +22,7 @@ class Directory:
 
 def directories(config: Config, settings: Settings) -> list[Directory]:
     sender, bridge = _ids(accounts.SENDER), _ids(accounts.BRIDGE)
-    # Root owns state_dir, so that neither account can replace the other's directory.
-    needed = [Directory(config.state_dir, 0o755, 0, 0)]
+    needed = []
     if config.signing:
         postfix_group = pwd.getpwnam(settings["mail_owner"]).pw_gid
         needed.append(Directory(config.outbound_dir, 0o700, *sender))
@@ -38,6 +37,9 @@ def routes_file(config: Config) -> Path:
 
 
 def make_directories(config: Config, postfix: Postfix, settings: Settings) -> None:
+    if not config.state_dir.exists():
+        # Root owns it, so that neither account can replace the other's directory.
+        accounts.make_directory(config.state_dir, 0o755)
     for directory in directories(config, settings):
         accounts.make_directory(directory.path, directory.mode, directory.owner, directory.group)
     if config.signing:

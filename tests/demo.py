@@ -50,6 +50,7 @@ def main():
         b = lab.host("b.test", receives=True)
         legacy = lab.host("old.test")
         print("a.test sends IDMX, b.test receives it, and old.test knows only SMTP.")
+        print("Waits are shortened: a real milter delivers directly once a route is 30 s old.")
 
         heading("1. The first message to b.test finds its SVCB record and goes over IDMX")
         arrival(a, b, *send(a, "bob@b.test"), by_idmx=True)

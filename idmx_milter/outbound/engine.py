@@ -1,10 +1,11 @@
 """Moves a delivery one step on, for whichever door brings the message."""
 
 import asyncio
+import contextlib
 import logging
 import sqlite3
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from idmx_milter.config.model import Config
@@ -61,26 +62,40 @@ class Engine:
             await asyncio.wait(list(self._turns.tasks.values()), timeout=timeout)
 
     async def deliver_all(
-        self, mail: Mail, by_domain: Mapping[Domain, Sequence[Address]], patience: float
+        self,
+        mail: Mail,
+        by_domain: Mapping[Domain, Sequence[Address]],
+        patience: float,
+        postfix_listens: Callable[[], bool] = lambda: True,
     ) -> dict[Domain, Report]:
         """Never fails. Work that outlasts `patience` goes on, and the ledger keeps its result."""
-        turns = [self._deliver(mail, *each, patience) for each in by_domain.items()]
+
+        async def deliver(domain: Domain) -> Report:
+            addresses = list({address.name: address for address in by_domain[domain]}.values())
+            report = await self._await_turn(mail, domain, addresses, patience)
+            if report.delivery and mail.trace.origin is None and postfix_listens():
+                # An identical twin would match this entry, so it is used up before Postfix hears.
+                self._mark_told(mail, report.delivery, report.recipients)
+                with contextlib.suppress(sqlite3.Error):  # the ledger then keeps it in memory
+                    await self.ledger.save(report.delivery)
+            return report
+
+        turns = [deliver(domain) for domain in by_domain]
         reports = [await turns[0]] if len(turns) == 1 else await asyncio.gather(*turns)
         return dict(zip(by_domain, reports, strict=True))
 
-    async def _deliver(
-        self, mail: Mail, domain: Domain, addresses: Sequence[Address], patience: float
+    async def _await_turn(
+        self, mail: Mail, domain: Domain, addresses: list[Address], patience: float
     ) -> Report:
         key, deadline = (mail.fingerprint, domain), time.monotonic() + patience
-        unique = list({address.name: address for address in addresses}.values())
         while (other := self._turns.tasks.get(key)) and time.monotonic() < deadline:
             await asyncio.wait([other], timeout=deadline - time.monotonic())
         if key not in self._turns.tasks:
-            turn = self._turns.start(key, lambda: self._take_turn(mail, domain, unique))
+            turn = self._turns.start(key, lambda: self._take_turn(mail, domain, addresses))
             await asyncio.wait([turn], timeout=max(0, deadline - time.monotonic()))
             if turn.done():
                 return turn.result()
-        return _deferred(unique, "4.4.5", f"the IDMX attempt for {domain} is still under way")
+        return _deferred(addresses, "4.4.5", f"the IDMX attempt for {domain} is still under way")
 
     def confirm(self, mail: Mail, report: Report, names: Sequence[str]) -> None:
         """Call it once Postfix has been given the report on these recipients."""
@@ -113,9 +128,6 @@ class Engine:
             )
             await turn.run()
             recipients = {address.name: delivery.recipients[address.name] for address in addresses}
-            if mail.trace.origin is None:
-                # An identical twin would match this entry, so it is used up before Postfix hears.
-                self._mark_told(mail, delivery, recipients)
             await self._save(delivery, recipients)
         except Exception as error:
             return _deferred(addresses, "4.3.0", self.local_fault(mail.queue_id, error))

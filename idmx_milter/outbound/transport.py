@@ -88,6 +88,9 @@ class Session:
             self._replies.clear()
         return True
 
+    def _postfix_listens(self) -> bool:
+        return not (self._writer.is_closing() or self._reader.at_eof())
+
     def _obey(self, command: Command) -> str:
         """Faults are temporary: no misunderstanding with Postfix may bounce mail."""
         transaction = self._transaction
@@ -153,11 +156,11 @@ class Session:
         by_domain: dict[Domain, list[Address]] = defaultdict(list)
         for domain, address in transaction.recipients:
             by_domain[domain].append(address)
-        reports = await engine.deliver_all(mail, by_domain, PATIENCE)
+        reports = await engine.deliver_all(mail, by_domain, PATIENCE, self._postfix_listens)
         for domain, address in transaction.recipients:
             report = reports[domain]
             self._reply(_reply_for(report.recipients[address.name], report.delivery))
-        if self._flush() and not self._reader.at_eof():
+        if self._flush() and self._postfix_listens():
             for report in reports.values():
                 engine.confirm(mail, report, list(report.recipients))
 

@@ -1,4 +1,6 @@
+import http.client
 import re
+from contextlib import closing
 
 import pytest
 
@@ -7,7 +9,11 @@ from tests.lab import answers, wait_for
 
 @pytest.fixture(scope="module")
 def sender(lab):
-    return lab.host("a.test", sends=True, config={"testing": {"first_retry": "10m"}})
+    return lab.host(
+        "a.test",
+        sends=True,
+        config={"testing": {"first_retry": "10m"}, "metrics": {"listen": "127.0.0.1:9464"}},
+    )
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +50,23 @@ def test_status_shows_routes_held_mail_and_shares(lab, sender, mx):
     text = sender.cli("status").stdout
     assert re.search(rf"{queued['queue_id']} +c@full.test +1 +retry at .* over quota", text)
     assert re.search(r"2 +50% +delivered over IDMX", text)
+
+
+def test_each_daemon_has_metrics_on_its_own_port(lab, sender):
+    def value(port, name):
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/metrics")
+            found = re.search(
+                rf"(?m)^{re.escape(name)} (\S+)", connection.getresponse().read().decode()
+            )
+        return float(found[1]) if found else 0
+
+    delivered = 'idmx_recipients_total{path="transport"}'
+    routed = 'idmx_policy_lookups_total{answer="ok"}'
+    before = value(9464, delivered), value(9465, routed)
+    key_used(sender, lab.receiver("counted.test"))
+    wait_for(lambda: value(9464, delivered) == before[0] + 1)
+    assert value(9465, routed) > before[1]
 
 
 def test_a_rotated_key_signs_only_once_dns_shows_it(lab, sender):

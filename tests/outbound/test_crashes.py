@@ -77,6 +77,19 @@ def test_killed_after_the_receivers_200(sender, routed, mx, door, pool):
     assert not mx.mail(tag)
 
 
+def test_an_interrupted_retry_is_repeated_even_after_the_fallback_window(sender, routed, mx):
+    receiver = routed(problem(503, "temporary_failure"), hang, accept)
+    tag = sender.send(f"bob@{receiver.domain}")
+    wait_for(lambda: len(receiver.posts_of(tag)) == 2)
+    sender.milter.kill()
+    sender.configure(testing={"fallback_window": "0.1s"})
+    sender.milter.start()
+    sender.drain()
+    sender.configure(testing={"fallback_window": "1h"})
+    assert len(receiver.posts) == 3
+    assert not mx.mail(tag)
+
+
 def test_killed_during_the_hand_over_to_smtp(sender, routed, mx):
     receiver = routed(problem(404, "unsupported_version", versions=["v2"]), accept)
     door = sender.queue_dir / "public/idmx-fallback"

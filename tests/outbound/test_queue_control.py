@@ -1,12 +1,13 @@
 """postsuper works on IDMX mail as on any other, and the ledger follows the queue."""
 
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
 
 from tests.lab import wait_for
-from tests.lab.answers import accept, capabilities, hang_up
+from tests.lab.answers import accept, after, capabilities, hang_up
 from tests.lab.namespace import run
 
 
@@ -34,6 +35,11 @@ def on_hold(sender, address):
 def requeue(sender, queue_id):
     sender.tool("postsuper", "-r", queue_id)
     sender.tool("postkick", "public", "pickup", "W")
+
+
+def strip_received(sender):
+    sender.postconf(header_checks=sender.table("checks", "/^Received:/ IGNORE", "regexp"))
+    sender.reload_postfix()
 
 
 def test_a_requeued_message_repeats_its_request(sender, routed, mx, door):
@@ -98,8 +104,7 @@ def test_deleted_and_finished_mail_leaves_the_ledger(lab, sender, routed):
 
 @pytest.mark.parametrize("by", ["submit", "sendmail"])
 def test_it_all_works_where_the_operator_strips_received(sender, routed, by):
-    sender.postconf(header_checks=sender.table("checks", "/^Received:/ IGNORE", "regexp"))
-    sender.reload_postfix()
+    strip_received(sender)
     receiver = routed(hang_up, hang_up, accept)
     message = b"Message-ID: <same@a.test>\r\nDate: Thu, 31 Dec 2026 12:00:00 +0000\r\n\r\nTwin.\r\n"
     getattr(sender, by)(f"bob@{receiver.domain}", message)
@@ -109,6 +114,20 @@ def test_it_all_works_where_the_operator_strips_received(sender, routed, by):
     getattr(sender, by)(f"bob@{receiver.domain}", message)
     sender.drain()
     assert len({post.key for post in receiver.posts}) == 2
+
+
+def test_without_received_a_result_that_postfix_missed_is_kept_for_it(sender, routed):
+    strip_received(sender)
+    release = threading.Event()
+    receiver = routed(after(release))
+    sender.send(f"bob@{receiver.domain}", by="sendmail")
+    wait_for(lambda: receiver.posts)
+    sender.stop_postfix()
+    release.set()
+    sender.start_postfix()
+    sender.drain()
+    assert b"Received" not in receiver.posts[0].message
+    assert len(receiver.posts) == 1
 
 
 def test_a_full_state_disk_defers_and_loses_nothing(lab, mx):

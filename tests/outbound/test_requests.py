@@ -5,11 +5,23 @@ import email.utils
 import smtplib
 import threading
 import time
+from collections import Counter
 
 import pytest
 
-from tests.lab import wait_for
-from tests.lab.answers import PROBLEMS, accept, after, capabilities, each, problem, result, results
+from tests.lab import compose, wait_for
+from tests.lab.answers import (
+    PROBLEMS,
+    accept,
+    after,
+    capabilities,
+    each,
+    problem,
+    respond,
+    result,
+    results,
+)
+from tests.lab.awkward import AWKWARD
 
 MEGABYTES = (b"x" * 998 + b"\r\n") * 9000
 
@@ -38,6 +50,38 @@ def test_deferred_recipients_go_again_alone_under_a_new_key(sender, routed, door
     assert [post.envelope["to"] for post in receiver.posts] == [[a, b, c], [b]]
     assert receiver.posts[0].key != receiver.posts[1].key
     assert [len(delivered(sender, address)) for address in (a, b, c)] == [1, 1, 0]
+
+
+def test_the_transport_recognises_whatever_the_milter_has_tried(sender, routed):
+    sender.configure(outbound={"direct": "auto"})
+    messages = [compose("alice@a.test", "x", **parts) for parts in AWKWARD.values()]
+    messages += [
+        b"Subject: no empty line\r\n",
+        b"no header at all\r\n",
+        b"\r\nonly a body\r\n",
+        b"",
+    ]
+    messages += [b"Subject: a\0b\r\n\r\nbare\nLF and bare\rCR\r\r\n\r\n\r\n"]
+    seen = set()
+
+    async def lose_the_first_answer(exchange):
+        await exchange.complete.wait()
+        answer = accept if exchange.key in seen else respond(502)
+        seen.add(exchange.key)
+        await answer(exchange)
+
+    receiver = routed(lose_the_first_answer)
+    with sender.smtp() as client:
+        client.ehlo()
+        for number, message in enumerate(messages):
+            client.mail("alice@a.test")
+            client.rcpt(f"user{number}@{receiver.domain}")
+            client.send(b"BDAT %d LAST\r\n%s" % (len(message), message))
+            assert client.getreply()[0] == 250
+    sender.drain()
+    assert all(b"(postfix-idmx)" in post.message for post in receiver.posts)
+    requests = Counter((post.key, bytes(post.body)) for post in receiver.posts)
+    assert list(requests.values()) == [2] * len(messages)
 
 
 def test_short_results_repeat_the_request_for_the_rest(sender, routed, door):

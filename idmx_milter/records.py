@@ -22,11 +22,11 @@ def service_data(inbound: Inbound, domain: Domain) -> str:
 
 def print_records(config: Config) -> None:
     if config.signing:
-        print("\nPublish these keys. Until DNS shows a domain's key, its mail goes by SMTP.\n")
+        print("\nDNS needs these keys. Until it shows a domain's key, its mail goes by SMTP.\n")
         for signing in config.signing.values():
             print(f"  {key_record(signing.current)}")
     if config.inbound:
-        print("\nOnce the bridge runs and its port is open, publish these to receive.\n")
+        print("\nOnce the bridge runs and its port is open, DNS needs these to receive.\n")
         for domain in sorted(config.inbound.domains):
             data = service_data(config.inbound, domain)
             wire = dns.rdata.from_text("IN", "SVCB", data).to_wire() or b""

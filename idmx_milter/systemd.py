@@ -36,11 +36,12 @@ def start_command(config: Config, daemon: str) -> str:
 
 
 def start(daemon: str) -> None:
-    """A daemon that runs already reads its configuration again."""
-    for verb in ("enable", "reload-or-restart"):
-        if (done := _systemctl(verb, unit(daemon))).returncode:
-            said = inert(done.stderr)
-            raise OperatorError(f"{unit(daemon)}: {said} 'postfix-idmx doctor' tells why.")
+    """Restarts one that runs, since not every setting can be reloaded. It drains first."""
+    for verb in ("enable", "restart"):
+        if _systemctl(verb, unit(daemon)).returncode:
+            raise OperatorError(
+                f"{unit(daemon)} did not start; 'journalctl -u {unit(daemon)}' tells why"
+            )
 
 
 def stop(daemon: str) -> None:

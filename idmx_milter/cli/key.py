@@ -7,6 +7,7 @@ show    prints the DNS records, and whether DNS has them
 
 import argparse
 import asyncio
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -18,7 +19,7 @@ from idmx_milter.config.model import Config, KeyFile, Signing
 from idmx_milter.errors import OperatorError
 from idmx_milter.keys import create_key, create_missing_keys, load_signer, publication_fault
 from idmx_milter.postfix import names
-from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.instance import Postfix, PostfixError
 from idmx_milter.postfix.sockets import listening_process
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
@@ -127,8 +128,12 @@ def _fault(key: KeyFile) -> str | None:
 
 
 def _tell_milter(config: Config) -> None:
-    socket = Postfix(config.postfix_dir).settings().queue_directory / names.LMTP_SOCKET
-    if process := listening_process(socket):
+    process = None
+    with contextlib.suppress(PostfixError):  # keys may be made before Postfix is configured
+        process = listening_process(
+            Postfix(config.postfix_dir).settings().queue_directory / names.LMTP_SOCKET
+        )
+    if process:
         os.kill(process, signal.SIGHUP)
         print("\nThe milter is reading the new configuration.")
     else:

@@ -24,6 +24,7 @@ COMMANDS = {
     "policy": "run the daemon that answers Postfix's transport lookups",
     "bridge": "run the HTTPS server that receives",
 }
+_DAEMONS = ("milter", "policy", "bridge")
 
 _EXAMPLES = """\
   postfix-idmx setup --dry-run       see what would change
@@ -81,16 +82,20 @@ def run_command() -> int:
         if hasattr(command, "add_arguments"):
             command.add_arguments(parser)
         status: int = command.run(parser.parse_args(chosen.rest))
-    except (OperatorError, sqlite3.Error) as error:
-        print(f"postfix-idmx: {error}", file=sys.stderr)
-        return 1
     except BrokenPipeError:
         return 1
+    except (OperatorError, sqlite3.Error) as error:
+        return _fail(str(error))
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        hint = "; run it as root" if isinstance(error, PermissionError) else ""
-        print(f"postfix-idmx: {where}{error.strerror or error}{hint}", file=sys.stderr)
-        return 1
+        needs_root = isinstance(error, PermissionError) and chosen.command not in _DAEMONS
+        return _fail(f"{where}{error.strerror or error}{'; run it as root' if needs_root else ''}")
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _fail(message: str) -> int:
+    sys.stdout.flush()
+    print(f"postfix-idmx: {message}", file=sys.stderr)
+    return 1

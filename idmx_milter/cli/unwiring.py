@@ -82,7 +82,7 @@ def flush_ledger(config: Config, postfix: Postfix) -> None:
         or not postfix.is_running()
     ):
         return
-    print(f"\nTrying {len(held)} held deliveries once more.")
+    print(f"\nTrying the held deliveries once more: {len(held)}.")
     started = time.time()
     for queue_id in {delivery.queue_id for delivery in held if delivery.queue_id}:
         queue.retry_now(postfix, queue_id)

@@ -13,7 +13,6 @@ import uvloop
 from idmx_milter.config.load import load_config
 from idmx_milter.config.model import Config
 from idmx_milter.daemon import Daemon, only_instance
-from idmx_milter.inbound.bridge import Bridge, inbound_of, open_store
 from idmx_milter.maillog import start_logging
 from idmx_milter.metrics import serve_metrics
 from idmx_milter.postfix.instance import Postfix
@@ -31,6 +30,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _serve(config: Config) -> None:
+    # granian's allocator reads this as it loads. Without it, it keeps the buffers of past uploads.
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "background_thread:true,dirty_decay_ms:200")
+    from idmx_milter.inbound.bridge import Bridge, inbound_of, open_store
+
     inbound_of(config)
     daemon = Daemon(config)
     settings = Postfix(config.postfix_dir).settings()

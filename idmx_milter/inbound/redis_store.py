@@ -46,7 +46,7 @@ class UnsafeStore(StoreError):
 class RedisStore:
     def __init__(self, url: str) -> None:
         try:
-            pool = redis.asyncio.BlockingConnectionPool.from_url(
+            pool: Any = redis.asyncio.BlockingConnectionPool.from_url(
                 url,
                 max_connections=_CONNECTIONS,
                 timeout=_TIMEOUT,
@@ -54,7 +54,8 @@ class RedisStore:
                 socket_connect_timeout=_TIMEOUT,
                 retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
             )
-        except ValueError:
+            pool.make_connection()  # an unknown option in the URL shows only now
+        except (ValueError, TypeError):
             raise OperatorError('inbound.store: expected a URL such as "redis://host/0"') from None
         self._redis: Any = redis.asyncio.Redis.from_pool(pool)
         self._token = _CLAIM + secrets.token_bytes(16)

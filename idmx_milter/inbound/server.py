@@ -19,7 +19,8 @@ MAX_HEADER_BLOCK = 32 * 1024
 
 _HTTP2 = HTTP2Settings(
     # Each upload may have a window's worth in memory, and moves one window in a round trip.
-    initial_stream_window_size=2 * 1024 * 1024,
+    # This size keeps twenty large uploads within 150 MiB.
+    initial_stream_window_size=2560 * 1024,
     initial_connection_window_size=8 * 1024 * 1024,
     max_frame_size=128 * 1024,
     max_concurrent_streams=100,

@@ -222,6 +222,11 @@ def test_a_silent_redis_is_a_503(server, first, sender):
         server.signal(signal.SIGCONT)
 
 
+@pytest.mark.parametrize("url", ["redis://127.0.0.1:port/0", "redis://127.0.0.1/0?colour=red"])
+def test_a_bad_url_is_explained(server, url):
+    assert "expected a URL" in redis_problem(url)
+
+
 def test_a_redis_that_may_forget_is_refused(first, second, sender):
     with redis.from_url(URL) as store:
         store.config_set("maxmemory-policy", "volatile-lru", "appendonly", "no")

@@ -199,6 +199,7 @@ def test_twenty_large_uploads_at_once_fit_in_150_mib(lab, host, sender):
         assert list(threads.map(upload, links)) == [["accepted"]] * 20
     assert host.bridge.memory("VmHWM") < 150 * MIB
     assert not spool_files(host)
+    wait_for(lambda: host.bridge.memory() < 90 * MIB, "the memory to be returned")
 
 
 def test_a_full_disk_defers_mail(host, sender):

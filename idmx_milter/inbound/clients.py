@@ -1,19 +1,16 @@
 """What Postfix is told of the host that a message came from."""
 
 import asyncio
-import contextlib
+import functools
 import ipaddress
-import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from idmx_milter import resolver
-from idmx_milter.config.model import Network
 from idmx_milter.inbound.cache import LookupCache
 from idmx_milter.inbound.request import Address
-from idmx_milter.postfix.instance import Postfix, PostfixError
+from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.networks import Networks
 from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import split_list
 from idmx_milter.protocol.domain import parse_domain
 
 # Milters trust internal addresses, and OpenDKIM takes a missing one for 127.0.0.1. It would
@@ -29,7 +26,6 @@ _INTERNAL = tuple(
 _NO_NAME, _NO_ANSWER = "[UNAVAILABLE]", "[TEMPUNAVAIL]"  # XCLIENT_README
 _LONGEST_LIFETIME = 600
 _FAILURE_LIFETIME = 30
-_TABLE = re.compile(r"[a-z0-9_]+:.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,40 +43,18 @@ class Client:
 class Clients(LookupCache[Address, Client]):
     def __init__(self, postfix: Postfix, settings: Settings) -> None:
         super().__init__(self._identify)
-        self._postfix = postfix
-        self._settings = settings
-        self._internal: list[Network] = list(_INTERNAL)
-        self._tables: list[str] = []
-        self._add_trusted(settings["mynetworks"])
-
-    def _add_trusted(self, patterns: str) -> None:
-        """Exceptions (`!`) are passed over: they could only make fewer addresses internal."""
-        for pattern in split_list(patterns):
-            try:
-                network = ipaddress.ip_network(re.sub(r"[\[\]]", "", pattern), strict=False)
-                self._internal.append(network)
-            except ValueError:
-                if pattern.startswith("/"):
-                    with contextlib.suppress(OSError):
-                        text = Path(pattern).read_text(errors="replace")
-                        self._add_trusted(re.sub("#.*", "", text))
-                elif _TABLE.match(pattern):
-                    self._tables.append(pattern)
+        lookup = functools.partial(postfix.lookup, cwd=settings.queue_directory)
+        self._mynetworks = Networks(settings.items("mynetworks"), lookup)
+        self._wants_names = settings.enabled("smtpd_peername_lookup")
 
     async def _identify(self, address: Address) -> tuple[Client, float]:
-        try:
-            if any(address in net for net in self._internal) or await self._in_tables(address):
-                return Client(STAND_IN), _LONGEST_LIFETIME
-        except PostfixError:
-            return Client(STAND_IN, _NO_ANSWER, _NO_ANSWER), _FAILURE_LIFETIME
-        if not self._settings.enabled("smtpd_peername_lookup"):
+        private = any(address in network for network in _INTERNAL)
+        if private or await asyncio.to_thread(self._mynetworks.trusts, str(address)):
+            return Client(STAND_IN), _LONGEST_LIFETIME
+        if not self._wants_names:
             return Client(str(address)), _LONGEST_LIFETIME
         client, ttl = await _with_names(address)
         return client, min(ttl, _LONGEST_LIFETIME)
-
-    async def _in_tables(self, address: Address) -> bool:
-        query = self._tables, [str(address)], self._settings.queue_directory
-        return bool(self._tables and await asyncio.to_thread(self._postfix.lookup, *query))
 
 
 async def _with_names(address: Address) -> tuple[Client, float]:

@@ -1,8 +1,10 @@
-"""How long records, counters and keys are kept."""
+"""Records outlast releases; records, counters and keys are kept as long as they should be."""
 
 import asyncio
 import contextlib
+import sqlite3
 import time
+from pathlib import Path
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -10,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from idmx_milter import resolver
 from idmx_milter.inbound import verifier
 from idmx_milter.inbound.cache import LookupCache
-from idmx_milter.inbound.sqlite_store import SqliteStore
+from idmx_milter.inbound.sqlite_store import FILE_NAME, SqliteStore
 from idmx_milter.inbound.store import Record
 from idmx_milter.protocol.key_record import KeyId, format_record
 
@@ -25,6 +27,19 @@ def advance(monkeypatch):
             monkeypatch.setattr(time, name, lambda clock=clock: clock() + seconds)
 
     return advance
+
+
+def test_records_of_format_1_open_whole(tmp_path):
+    dump = Path(__file__).parents[1] / "formats" / "idempotency-1.sql"
+    with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as connection:
+        connection.executescript(dump.read_text())
+
+    async def scenario():
+        async with contextlib.aclosing(SqliteStore(tmp_path)) as store:
+            return await store.claim("example.net/k1")
+
+    response = b'{"results":[{"recipient":"bob@example.org","status":"accepted"}]}'
+    assert asyncio.run(scenario()) == Record(bytes(range(32)), response)
 
 
 def test_a_record_is_kept_for_seven_days_and_not_for_ever(tmp_path, advance):

@@ -6,6 +6,7 @@ from typing import cast
 
 from prometheus_client import Counter
 
+from idmx_milter.config.load import require_sending
 from idmx_milter.config.model import Config
 from idmx_milter.daemon import Daemon, listen_for_postfix, only_instance
 from idmx_milter.maillog import start_logging
@@ -47,6 +48,7 @@ class _Connection(asyncio.Protocol):
 
 async def run_policy(config: Config) -> None:
     daemon = Daemon(config)
+    require_sending(config)
     settings = Postfix(config.postfix_dir).settings()
     socket = settings.queue_directory / names.POLICY_SOCKET
     with only_instance(settings.socket_directory, "policy"):
@@ -58,6 +60,7 @@ async def run_policy(config: Config) -> None:
         )
 
         async def apply(new: Config) -> None:
+            require_sending(new)
             if new.outbound.rollout != answers.rollout:
                 socket.touch()  # tells the milter that Postfix may have cached older answers
             answers.rollout = new.outbound.rollout

@@ -25,6 +25,12 @@ def load_config(path: Path) -> Config:
     return parse_config(read_config_text(path), path)
 
 
+def require_sending(config: Config) -> None:
+    """Also on reload, where an emptied file must not pass for one of defaults."""
+    if not config.signing:
+        raise OperatorError(f'{config.path}: sending needs a [signing."DOMAIN"] table')
+
+
 def read_config_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:

@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import Awaitable, Callable
 
+from idmx_milter.config.load import require_sending
 from idmx_milter.config.model import Config
 from idmx_milter.daemon import Daemon, listen_for_postfix, only_instance
 from idmx_milter.discovery.discovery import Discovery
@@ -36,8 +37,7 @@ async def run_sender(config: Config) -> int:
     daemon = Daemon(config)
     watcher = Watcher(Postfix(config.postfix_dir))
     settings = watcher.view.settings
-    if not config.signing:
-        raise OperatorError(f'{config.path}: sending needs a [signing."DOMAIN"] table')
+    require_sending(config)
     with only_instance(settings.socket_directory, "milter"):
         start_logging("milter", settings)
         discovery = Discovery(config, watcher)
@@ -58,6 +58,7 @@ async def run_sender(config: Config) -> int:
             daemon.stop()
 
         async def apply(new: Config) -> None:
+            require_sending(new)
             signers, https = Signers(new, discovery.cache), Https(new.outbound.ca_file)
             discovery.reconfigure(new, https)
             engine.reconfigure(new, signers)

@@ -142,10 +142,11 @@ class Rig:
         after = self.cpu(route.sender, route.receiver)
         files = list(box.iterdir())
         ended = max(file.stat().st_ctime for file in files)  # when it was linked into new/
-        verify([Mail(file.read_bytes()) for file in files], route, count, size)
-        self.verified += count
+        mails = [Mail(file.read_bytes()) for file in files]
         for file in files:
             file.unlink()
+        verify(mails, route, count, size)
+        self.verified += count
         return Sample((ended - began) / count, {n: (after[n] - before[n]) / count for n in after})
 
 

@@ -1,0 +1,1 @@
+"""Mail under faults, with every recipient accounted for. See docs/performance.md."""

@@ -85,6 +85,8 @@ def queue(subject: Subject) -> list[Finding]:
 
 
 def _lifetimes(subject: Subject) -> Iterator[Finding]:
+    if View(subject.postfix).deferred_transports:
+        yield note("defer_transports is set, so retries follow Postfix's schedule and not IDMX's")
     schedule = subject.config.outbound.schedule
     fallback_by = schedule.fallback_window + 1.2 * schedule.longest_delay
     for name in ("maximal_queue_lifetime", "bounce_queue_lifetime"):

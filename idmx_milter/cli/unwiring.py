@@ -15,6 +15,7 @@ from idmx_milter.outbound.delivery import Delivery
 from idmx_milter.postfix import editor, names, queue, wiring
 from idmx_milter.postfix.instance import Postfix, PostfixError
 from idmx_milter.postfix.sockets import listening_process
+from idmx_milter.postfix.view import View
 from idmx_milter.postfix.wiring import Files
 from idmx_milter.protocol.text import inert
 
@@ -84,8 +85,8 @@ def flush_ledger(config: Config, postfix: Postfix) -> None:
         return
     print(f"\nTrying the held deliveries once more: {len(held)}.")
     started = time.time()
-    for queue_id in {delivery.queue_id for delivery in held if delivery.queue_id}:
-        queue.retry_now(postfix, queue_id)
+    if not _retry(postfix, {delivery.queue_id for delivery in held if delivery.queue_id}):
+        return
     deadline = time.monotonic() + _FLUSH_WAIT
     while time.monotonic() < deadline:
         waiting = {d.queue_id for d in _unfinished(config, saved_before=started)}
@@ -110,10 +111,18 @@ def _release(config: Config, postfix: Postfix) -> None:
                         " (it may have arrived already)" if delivery.may_have_arrived(name) else ""
                     )
                     print(f"  {delivery.queue_id}  {inert(name, 320)}{doubt}")
-        for message in queued:
-            reasons = " ".join(reason for _, reason in message.recipients)
-            if queue.AT_OUR_TRANSPORT in reasons or queue.LOOKUP_FAILED in reasons:
-                queue.retry_now(postfix, message.queue_id)
+        ours = (queue.AT_OUR_TRANSPORT, queue.LOOKUP_FAILED)
+        reasons = {m.queue_id: " ".join(reason for _, reason in m.recipients) for m in queued}
+        _retry(postfix, {q for q, said in reasons.items() if any(words in said for words in ours)})
+
+
+def _retry(postfix: Postfix, queue_ids: set[str]) -> bool:
+    """Does nothing while the operator has paused a transport, as a retry would override that."""
+    if View(postfix).deferred_transports:
+        return False
+    for queue_id in queue_ids:
+        queue.retry_now(postfix, queue_id)
+    return True
 
 
 def _unfinished(config: Config, saved_before: float = float("inf")) -> list[Delivery]:

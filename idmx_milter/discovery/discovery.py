@@ -6,6 +6,7 @@ import logging
 import sqlite3
 import time
 from dataclasses import replace
+from ipaddress import ip_address
 
 from idmx_milter.config.model import Config
 from idmx_milter.database import Database
@@ -114,6 +115,9 @@ class Discovery:
             ruling = (await self.rule_on([domain], view))[domain]
             self._rulings.set((domain, view), ruling, _RULING_MEMO)
         peers = await self._finder.peers(finding.advertisement, fresh)
+        # An IP version that Postfix does not use is only for endpoints that have no other.
+        unused = {"ipv4": 6, "ipv6": 4}.get(view.smtp["inet_protocols"])
+        peers = [peer for peer in peers if ip_address(peer.address).version != unused] or peers
         self.capabilities.https.sources = view.source_addresses
         decision = decide(
             domain, finding, peers, ruling, self.config, lambda peer: self._is_this_host(peer, view)

@@ -42,6 +42,7 @@ class Keeper:
         self._missing: set[int] = set()
         self._surveyed_at = 0.0
         self._purged_at = 0.0
+        self._found_stranded = False
 
     async def wake(self) -> None:
         """Postfix's backoff is global, so it is asked for each message that is due."""
@@ -83,17 +84,19 @@ class Keeper:
         held = self._count("deliveries WHERE wake_at IS NOT NULL")
         counts.HELD.set(held)
         purging = now - self._purged_at > schedule.give_up * _KEPT_SHARE / 24
-        if not (held or purging or now - troubled_at < _TROUBLE_LASTS):
+        if not (held or purging or self._found_stranded or now - troubled_at < _TROUBLE_LASTS):
             return
         listing = await asyncio.to_thread(self._list)
+        listing_took = time.time() - now
         await self._follow(listing)
         routed = {
             q for q, to in listing.unresolved if (d := domain_of(to)) and engine.discovery.route(d)
         }
+        self._found_stranded = bool(listing.interrupted or routed)
         await self._retry(listing.interrupted | routed)
         if purging:
             await self._purge(listing)
-        await asyncio.sleep(max(2, 10 * (time.time() - now)))  # a long queue is read rarely
+        await asyncio.sleep(max(2, 10 * listing_took))  # a long queue is read rarely
 
     def _list(self) -> _Listing:
         listing = _Listing()
@@ -167,5 +170,7 @@ class Keeper:
             await self._database.write(change)
 
     async def _retry(self, queue_ids: set[str]) -> None:
+        if (await self._engine.discovery.watcher.current()).deferred_transports:
+            return  # `postqueue -i` would send the mail that the operator has paused
         for queue_id in queue_ids:
             await asyncio.to_thread(retry_now, self._postfix, queue_id)

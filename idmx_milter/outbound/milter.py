@@ -171,10 +171,20 @@ class Milter:
         if submission is None or not self.accepting:
             return int(milter.ACCEPT)
         result = self._wait(self._direct.deliver(submission), direct.PATIENCE + 2)
-        for path in dict.fromkeys(path.written for path in result.delivered):
-            context.delrcpt(path)
-        if refusal := result.refusal:
-            context.setreply("550", refusal.dsn, inert(refusal.text, 470).replace("%", "%%"))
+        try:
+            for path in dict.fromkeys(path.written for path in result.delivered):
+                context.delrcpt(path)
+            if refusal := result.refusal:
+                context.setreply("550", refusal.dsn, inert(refusal.text, 470).replace("%", "%%"))
+        except milter.error:
+            # If Postfix has kept the message, the transport finds the result in the ledger.
+            names = ", ".join(path.written for path in result.delivered)
+            log.warning(
+                "%s: Postfix left before it heard the result; delivered: %s",
+                submission.queue_id,
+                names or "none",
+            )
+            return int(milter.ACCEPT)
         self._loop.call_soon_threadsafe(self._direct.conclude, submission, result)
         return int(milter.REJECT if refusal else milter.ACCEPT)
 

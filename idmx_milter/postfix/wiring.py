@@ -20,6 +20,7 @@ MILTER = (
 )
 _MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
 _TRANSPORT_MAPS = reference_to("transport_maps")
+_PER_TRANSPORT = r"(destination_\w+|initial_destination_concurrency|transport_rate_delay)"
 _OUR_PARAMETER = re.compile(r"idmx(-smtp)?_\w+")
 _OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-smtp|-in(-\w+)?)?")
 # Postfix refuses to deliver if one of these is below message_size_limit.
@@ -69,7 +70,7 @@ def wire(files: Files, settings: Settings, config: Config) -> Files:
         smtp = next((s for s in services if s.name == smtp_name and s.command == "smtp"), None)
         services += outbound_services(smtp, log_name)
         for name in files.main:
-            if name.startswith(f"{smtp_name}_destination_"):
+            if re.fullmatch(rf"{re.escape(smtp_name)}_{_PER_TRANSPORT}", name):
                 main[names.FALLBACK_TRANSPORT + name.removeprefix(smtp_name)] = f"${{{name}}}"
     if config.inbound:
         services += inbound_services(config.inbound, services, log_name)

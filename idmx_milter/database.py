@@ -1,11 +1,13 @@
 """Durable SQLite storage: versioned schemas and group commit."""
 
 import asyncio
+import contextlib
 import logging
 import sqlite3
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from idmx_milter.errors import OperatorError
@@ -14,6 +16,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Change = Callable[[sqlite3.Connection], Any]
+Batch = list[tuple[Change, "asyncio.Future[Any]"]]
 
 _LAZY_DELAY = 0.25
 
@@ -66,15 +69,21 @@ class Database:
         self._writer = open_durable(path, migrations)
         self.reader = sqlite3.connect(path, isolation_level=None)
         self.reader.row_factory = sqlite3.Row
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
-        self._queue: list[tuple[Change, asyncio.Future[Any]]] = []
-        self._committing: asyncio.Task[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._queue: Batch = []
+        self._wanted = False  # whether anyone is waiting for what is queued
+        self._committing = False
         self._timer: asyncio.TimerHandle | None = None
+        self._batches: SimpleQueue[Batch | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._commit_batches, name="commit", daemon=True)
+        self._thread.start()
 
     def write(self, change: Callable[[sqlite3.Connection], T]) -> "asyncio.Future[T]":
         """Done once the change is on disk. Raises sqlite3.Error if it is not."""
         future = self._enqueue(change)
-        self._start()
+        if not self._wanted:
+            self._wanted = True
+            self._loop.call_soon(self._start)  # others may join in this round of the loop
         return future
 
     def write_later(self, change: Change) -> "asyncio.Future[Any]":
@@ -82,19 +91,19 @@ class Database:
         future = self._enqueue(change)
         future.add_done_callback(self._log_failure)
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_LAZY_DELAY, self._start_lazy)
+            self._timer = self._loop.call_later(_LAZY_DELAY, self._start_lazy)
         return future
 
     async def close(self) -> None:
-        self._start()
-        if self._committing:
-            await self._committing
-        self._thread.shutdown()
+        with contextlib.suppress(sqlite3.Error):
+            await self.write(lambda _: None)
+        self._batches.put(None)
+        self._thread.join()
         self.reader.close()
         self._writer.close()
 
     def _enqueue(self, change: Change) -> "asyncio.Future[Any]":
-        future = asyncio.get_running_loop().create_future()
+        future = self._loop.create_future()
         self._queue.append((change, future))
         return future
 
@@ -103,30 +112,33 @@ class Database:
             log.warning("%s: %s", self._path, error)
 
     def _start_lazy(self) -> None:
-        self._timer = None
+        self._timer, self._wanted = None, bool(self._queue)
         self._start()
 
     def _start(self) -> None:
-        if self._queue and self._committing is None:
-            self._committing = asyncio.create_task(self._drain())
+        if self._wanted and not self._committing:
+            self._batches.put(self._queue)
+            self._queue, self._wanted, self._committing = [], False, True
 
-    async def _drain(self) -> None:
-        loop = asyncio.get_running_loop()
-        while batch := self._queue:
-            self._queue = []
+    def _commit_batches(self) -> None:
+        while (batch := self._batches.get()) is not None:
+            outcome: list[Any] | Exception
             try:
-                results = await loop.run_in_executor(self._thread, self._commit, batch)
+                self._writer.execute("BEGIN IMMEDIATE")
+                with self._writer:
+                    outcome = [change(self._writer) for change, _ in batch]
             except Exception as error:
-                for _, future in batch:
-                    if not future.done():
-                        future.set_exception(error)
-            else:
-                for (_, future), result in zip(batch, results, strict=True):
-                    if not future.done():
-                        future.set_result(result)
-        self._committing = None
+                outcome = error
+            self._loop.call_soon_threadsafe(self._finish, batch, outcome)
+            del batch, outcome  # or they would live until the next commit
 
-    def _commit(self, batch: list[tuple[Change, "asyncio.Future[Any]"]]) -> list[Any]:
-        self._writer.execute("BEGIN IMMEDIATE")
-        with self._writer:
-            return [change(self._writer) for change, _ in batch]
+    def _finish(self, batch: Batch, outcome: list[Any] | Exception) -> None:
+        self._committing = False
+        self._start()
+        for index, (_, future) in enumerate(batch):
+            if future.done():
+                continue
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome[index])

@@ -128,13 +128,8 @@ def _read_roots(ca_file: Path) -> list[bytes]:
 
 
 async def _read_body(raw: RawResponse) -> bytes:
-    body = bytearray()
-    reader = raw.body_reader
-    while (chunk := await reader.read_chunk()) is not None:
-        body += memoryview(chunk)
-        if len(body) > MAX_RESPONSE:
-            return b""
-    return bytes(body)
+    body = await raw.body_reader.read(MAX_RESPONSE + 1)  # until it has that much, or the end
+    return bytes(body) if body is not None and len(body) <= MAX_RESPONSE else b""
 
 
 def _no_response(peer: Peer, error: Exception, timeout: float) -> NoResponse:

@@ -134,6 +134,10 @@ class Engine:
         return Report(recipients, delivery)
 
     async def _save(self, delivery: Delivery, recipients: dict[str, Recipient]) -> None:
+        if all(recipient.state is State.ACCEPTED for recipient in recipients.values()):
+            # The request is on disk. Repeated after a crash, it would get this answer again.
+            self.ledger.save(delivery, lazily=True)
+            return
         try:
             await self.ledger.save(delivery)
         except sqlite3.Error as error:

@@ -15,18 +15,29 @@ async def outside_source(mail: Mail, view: View, ledger: Ledger) -> str | None:
     """
     if mail.trace.came_by_idmx:
         return "another domain"
-    clients = [hop.client for hop in mail.trace.hops if not hop.authenticated]
-    for client in clients:
-        if client is not None and not await _in_mynetworks(client, view):
-            return client or "an unknown client"
+    for hop_client in mail.trace.anonymous_clients:
+        if not await _in_mynetworks(hop_client, view):
+            return hop_client or "an unknown client"
     client = mail.forwarded_client
-    if client is None or await _in_mynetworks(client, view):
+    if client and not await _in_mynetworks(client, view):
+        return None if await _logged_in(mail, client, ledger) else client
+    if mail.trace.hops:
         return None
-    queue_ids = {mail.forwarded_id, *(hop.queue_id for hop in mail.trace.hops[:1])}
+    # The operator strips Received, so outside mail that was handed back looks like our own.
+    handed_back = mail.trace.was_delivered or view.has_filter or (view.has_pipe and not client)
+    return "a source that no Received field names" if handed_back else None
+
+
+async def _logged_in(mail: Mail, client: str, ledger: Ledger) -> bool:
+    """A sender can forge a Received field, but cannot know the queue ID to put in it."""
+    login = (mail.forwarded_id, client, True)
+    if any((hop.queue_id, hop.client, hop.authenticated) == login for hop in mail.trace.hops):
+        return True
+    queue_ids = {mail.forwarded_id, *(hop.queue_id for hop in mail.trace.hops[:2])} - {""}
     for queue_id in queue_ids:
         if await ledger.is_authenticated(queue_id, client):
-            return None
-    return client
+            return True
+    return False
 
 
 async def _in_mynetworks(address: str, view: View) -> bool:

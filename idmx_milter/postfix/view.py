@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import pwd
+import shutil
 import socket
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -12,7 +13,7 @@ from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.networks import Networks
 from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.wiring import is_our_table
+from idmx_milter.postfix.wiring import is_our_service, is_our_table
 
 DOMAIN_LISTS = (
     "mydestination",
@@ -21,6 +22,7 @@ DOMAIN_LISTS = (
     "relay_domains",
 )
 _WATCHED = (*DOMAIN_LISTS, "transport_maps", "smtp_tls_policy_maps", "mynetworks")
+_SIGNS_OF_A_FILTER = ("content_filter", "smtpd_proxy_filter", "receive_override_options")
 _SUFFIXES = {"hash": ".db", "btree": ".db", "lmdb": ".lmdb", "cdb": ".cdb"}
 
 
@@ -79,6 +81,24 @@ class View:
         return frozenset(filter(None, [self.settings["myhostname"], *overridden]))
 
     @cached_property
+    def deferred_transports(self) -> list[str]:
+        manager = self.settings.service(self.settings["queue_service_name"])
+        return self.settings.seen_by(manager).items("defer_transports")
+
+    @cached_property
+    def has_pipe(self) -> bool:
+        """Whether a command may get mail. The stock master.cf names some that nobody has."""
+        pipes = (s.arguments for s in self.settings.services if s.command == "pipe")
+        programs = (word[5:] for words in pipes for word in words if word.startswith("argv="))
+        return any(map(_may_exist, programs))
+
+    @cached_property
+    def has_filter(self) -> bool:
+        """Whether a filter may hand mail back, and so pass for its source."""
+        theirs = (self.settings.seen_by(s) for s in self.settings.services if not is_our_service(s))
+        return any(settings[name] for settings in theirs for name in _SIGNS_OF_A_FILTER)
+
+    @cached_property
     def source_addresses(self) -> tuple[str, ...]:
         """Those that Postfix's SMTP client would bind, as SPF and PTR records expect them."""
         sources = []
@@ -122,6 +142,16 @@ def _changed_ns(file: str) -> int:
         return Path(file).stat().st_ctime_ns
     except OSError:
         return 0
+
+
+def _may_exist(program: str) -> bool:
+    try:
+        Path(program).stat()
+    except FileNotFoundError:
+        return not program or shutil.which(program) is not None
+    except OSError:
+        pass  # in a directory that is closed to us
+    return True
 
 
 def _file_of(entry: str) -> str | None:

@@ -47,7 +47,7 @@ class Direct:
             config.outbound.direct
             and any(target.mailer == names.TRANSPORT for target in submission.targets)
             and submission.sender.is_plain
-            and self._clear.get((view, submission.server_port)) != []
+            and (self._clear.get((view, submission.server_port)) != [] or not view.is_current())
         )
 
     async def plan(self, submission: Submission) -> None:
@@ -61,7 +61,7 @@ class Direct:
         # Postfix delivers once to addresses that differ only in case.
         spellings: dict[str, list[Target]] = defaultdict(list)
         for target in submission.targets:
-            spellings[target.path.bare.lower()].append(target)
+            spellings[Address.parse(target.path.bare).name.lower()].append(target)
         ready = {
             d
             for d in {target.domain for target in submission.targets}

@@ -12,6 +12,7 @@ DELIVERY_REWRITES = (
     "nested_header_checks",
     "body_checks",
 )
+DELIVERY_STEPS = (*DELIVERY_REWRITES, "delivery_status_filter")
 
 TRANSPORT_PARAMETERS = {
     "idmx_destination_recipient_limit": "1000",
@@ -33,8 +34,8 @@ _TRANSPORT_OPTIONS = {
     "lmtp_sasl_auth_enable": "no",
     "lmtp_assume_final": "no",
     "lmtp_discard_lhlo_keywords": "",
+    "lmtp_discard_lhlo_keyword_address_maps": "",
     "lmtp_reply_filter": "",
-    "lmtp_delivery_status_filter": "$smtp_delivery_status_filter",
     "disable_mime_output_conversion": "yes",
 }
 
@@ -59,6 +60,7 @@ _FALLBACK_OPTIONS = {
     "smtpd_command_filter": "",
     "smtpd_upstream_proxy_protocol": "",
     "smtpd_tls_security_level": "none",
+    "smtpd_tls_wrappermode": "no",
     "smtpd_sasl_auth_enable": "no",
     "smtpd_discard_ehlo_keywords": "",
     "smtpd_discard_ehlo_keyword_address_maps": "",
@@ -79,18 +81,18 @@ _FALLBACK_CLEANUP_OPTIONS = {
 
 def outbound_services(smtp: Service | None, log_name: str) -> list[Service]:
     """`smtp` is the operator's SMTP client, whose overrides the new services inherit."""
-    chroot = smtp.fields[4] if smtp else "-"
+    chroot, processes = (smtp.fields[4], smtp.fields[6]) if smtp else ("-", "-")
     inherited = smtp.options if smtp else {}
-    rewrites = {
-        f"lmtp_{name}": inherited.get(f"smtp_{name}", f"$smtp_{name}") for name in DELIVERY_REWRITES
+    steps = {
+        f"lmtp_{name}": inherited.get(f"smtp_{name}", f"$smtp_{name}") for name in DELIVERY_STEPS
     }
     transport = Service.parse(f"{names.TRANSPORT} unix - - {chroot} - 200 lmtp")
     door = Service.parse(f"{names.FALLBACK_DOOR} unix n - {chroot} - - smtpd")
     cleanup = Service.parse(f"{names.FALLBACK_CLEANUP} unix n - {chroot} - 0 cleanup")
-    client = Service.parse(f"{names.FALLBACK_TRANSPORT} unix - - {chroot} - - smtp")
+    client = Service.parse(f"{names.FALLBACK_TRANSPORT} unix - - {chroot} - {processes} smtp")
     logs_as = {"syslog_name": f"{log_name}/$service_name"}
     return [
-        transport.with_options(logs_as | _TRANSPORT_OPTIONS | rewrites),
+        transport.with_options(logs_as | _TRANSPORT_OPTIONS | steps),
         door.with_options(logs_as | _FALLBACK_OPTIONS),
         cleanup.with_options(_FALLBACK_CLEANUP_OPTIONS),
         client.with_options(inherited | {f"smtp_{name}": "" for name in DELIVERY_REWRITES}),

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import PostfixError
+from idmx_milter.postfix.outbound_services import DELIVERY_STEPS
 from idmx_milter.postfix.syntax import is_table, split_list, with_files_read
 from idmx_milter.postfix.view import DOMAIN_LISTS, View
+from idmx_milter.postfix.wiring import is_our_table
 from idmx_milter.protocol.domain import Domain, parents, spellings
 from idmx_milter.protocol.text import inert
 
 _UNAUTHENTICATED_TLS = ("", "none", "may", "encrypt")
+_NO_DELIVERY = ("error", "discard")
+_MAY_NAME_OUR_ROUTES = ("transport_maps", "proxy_read_maps")
 _SENDER_ROUTES = ("sender_dependent_relayhost_maps", "sender_dependent_default_transport_maps")
 
 
@@ -48,6 +52,9 @@ def _rulings(
     domains: Sequence[Domain], view: View, override_relayhost: bool
 ) -> Iterator[tuple[Domain, Ruling]]:
     """The weightiest first."""
+    if obstacle := _obstacle(view):
+        yield from ((domain, Ruling(Claim.ROUTE, obstacle)) for domain in domains)
+        return
     for parameter in DOMAIN_LISTS:
         for domain in _listed_in(parameter, domains, view):
             yield domain, Ruling(Claim.ROUTE, f"it is in {parameter}, so it is our own")
@@ -59,7 +66,8 @@ def _rulings(
         return
     policies = _first_hits(view, view.smtp.items("smtp_tls_policy_maps"), domains, _with_parents)
     for domain in domains:
-        level = split_list(policies[domain][1])[0] if domain in policies else _tls_level(view)
+        policy = split_list(policies[domain][1]) if domain in policies else []
+        level = policy[0] if policy else _tls_level(view)
         if level.lower() not in _UNAUTHENTICATED_TLS:
             yield domain, Ruling(Claim.TLS, inert(f"Postfix demands TLS at level '{level}' for it"))
 
@@ -68,16 +76,13 @@ def general_ruling(view: View, override_relayhost: bool) -> Ruling | None:
     """What keeps every domain off IDMX, if anything does."""
     settings = view.routing
     transport, _, next_hop = settings["default_transport"].partition(":")
-    if "transport_maps" in settings.items("parent_domain_matches_subdomains"):
-        reason = (
-            "with transport_maps in parent_domain_matches_subdomains, routes would catch subdomains"
-        )
-        return Ruling(Claim.ROUTE, reason)
-    paused = settings.seen_by(settings.service(settings["queue_service_name"])).items(
-        "defer_transports"
-    )
+    if obstacle := _obstacle(view):
+        return Ruling(Claim.ROUTE, obstacle)
+    paused = view.deferred_transports
     if transport in paused and names.TRANSPORT not in paused:
         return Ruling(Claim.PAUSE, f"defer_transports names {transport}")
+    if (service := settings.service(transport)) and service.command in _NO_DELIVERY:
+        return Ruling(Claim.ROUTE, f"default_transport is {transport}, which sends no mail")
     if override_relayhost:
         return None
     mend = "; outbound.override_relayhost allows IDMX all the same"
@@ -86,7 +91,46 @@ def general_ruling(view: View, override_relayhost: bool) -> Ruling | None:
     for parameter in _SENDER_ROUTES:
         if settings[parameter]:
             return Ruling(Claim.ROUTE, f"{parameter} is set{mend}")
-    return Ruling(Claim.RELAY, f"relayhost is set{mend}") if settings["relayhost"] else None
+    if settings["relayhost"]:
+        return Ruling(Claim.RELAY, f"relayhost is set{mend}")
+    if _ignores_dns(view):
+        return Ruling(Claim.ROUTE, f"Postfix's SMTP client does not ask DNS{mend}")
+    return None
+
+
+def _obstacle(view: View) -> str | None:
+    """A setting under which any route of ours would change what the operator relies on."""
+    settings = view.routing
+    if "transport_maps" in settings.items("parent_domain_matches_subdomains"):
+        return "with transport_maps in parent_domain_matches_subdomains, routes catch subdomains"
+    if settings["default_filter_nexthop"] and not settings["relayhost"]:
+        return "default_filter_nexthop would receive the mail that falls back"
+    mend = "; run 'postfix-idmx setup'"
+    # In relay_domains, for one, our routes would open a relay.
+    for name in sorted(view.settings.parameters, key=lambda name: name not in DOMAIN_LISTS):
+        if name not in _MAY_NAME_OUR_ROUTES and is_our_table(settings[name]):
+            return f"{name} includes our routes, by way of $transport_maps{mend}"
+    if drifted := next(_not_taken_over(view), None):
+        return f"the IDMX services in master.cf lack the SMTP client's {drifted}{mend}"
+    return None
+
+
+def _not_taken_over(view: View) -> Iterator[str]:
+    """Overrides of the operator's SMTP client that the transport or the fallback would skip."""
+    settings, smtp = view.settings, view.settings.smtp_service
+    transport, fallback = map(settings.service, (names.TRANSPORT, names.FALLBACK_TRANSPORT))
+    if not (smtp and transport and fallback):
+        return
+    for step in DELIVERY_STEPS:
+        applied = settings.seen_by(transport).items(f"lmtp_{step}")
+        if not set(view.smtp.items(f"smtp_{step}")).issubset(applied):
+            yield f"smtp_{step}"
+    yield from sorted(smtp.options.keys() - fallback.options.keys() - {"syslog_name"})
+
+
+def _ignores_dns(view: View) -> bool:
+    level = view.smtp["smtp_dns_support_level"]
+    return level.lower() == "disabled" if level else view.smtp.enabled("disable_dns_lookups")
 
 
 def _tls_level(view: View) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from idmx_milter.postfix import names
 from idmx_milter.postfix.milter_powers import hidden_power
-from idmx_milter.postfix.outbound_services import DELIVERY_REWRITES
-from idmx_milter.postfix.settings import Settings, port_of
+from idmx_milter.postfix.outbound_services import DELIVERY_STEPS
+from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings, port_of
 from idmx_milter.postfix.syntax import Service, is_table
 from idmx_milter.postfix.view import View
 from idmx_milter.postfix.wiring import is_our_milter
@@ -29,10 +29,12 @@ _CLEANUP_FEATURES = (
     "body_checks",
     "milter_header_checks",
 )
-_RESTRICTIONS = [
-    f"smtpd_{stage}_restrictions"
-    for stage in ("client", "helo", "sender", "relay", "recipient", "data", "end_of_data")
-]
+_SMTPD_SWITCHES = (
+    "soft_bounce",
+    "smtpd_hide_client_session",  # our Received field would name the client
+)
+# With these, a service may report a port that is not its own.
+_PROXIES = ("smtpd_upstream_proxy_protocol", "smtpd_authorized_xclient_hosts")
 _PERMITS_TRUSTED = {"permit_mynetworks", "permit_sasl_authenticated"}
 
 
@@ -45,10 +47,11 @@ def submission_services(settings: Settings, port: int | None = None) -> list[Ser
         and not service.name.startswith(names.INBOUND_DOOR)
         and any(map(is_our_milter, settings.seen_by(service).items("smtpd_milters")))
     ]
-    # Behind postscreen a service has no port of its own; behind a proxy the port is the proxy's.
-    exact = [service for service in ours if port is not None and port_of(service) == port]
-    proxied = [s for s in ours if settings.seen_by(s)["smtpd_upstream_proxy_protocol"]]
-    return exact + proxied if exact else ours
+    listening = [s for s in settings.services if port is not None and port_of(s) == port]
+    # Behind postscreen a service has no port of its own.
+    if not listening or any(service not in ours for service in listening):
+        return ours
+    return [s for s in ours if s in listening or any(settings.seen_by(s)[p] for p in _PROXIES)]
 
 
 def unseen_steps(view: View, service: Service) -> Iterator[str]:
@@ -58,11 +61,12 @@ def unseen_steps(view: View, service: Service) -> Iterator[str]:
     yield from (f"{name} is set" for name in _SMTPD_FEATURES if smtpd[name])
     yield from (f"{name} is set" for name in _CLEANUP_FEATURES if cleanup[name])
     transport = settings.seen_by(settings.service(names.TRANSPORT))
-    yield from (f"smtp_{name} is set" for name in DELIVERY_REWRITES if transport[f"lmtp_{name}"])
-    if settings.seen_by(settings.service(settings["queue_service_name"]))["defer_transports"]:
+    yield from (f"smtp_{name} is set" for name in DELIVERY_STEPS if transport[f"lmtp_{name}"])
+    if view.deferred_transports:
         yield "defer_transports is set"
-    if smtpd.enabled("soft_bounce"):
-        yield "soft_bounce is set"
+    if re.search("[(),]", smtpd["mail_name"]):  # the transport could not recognise the message
+        yield "mail_name has a comma or a parenthesis"
+    yield from (f"{name} is set" for name in _SMTPD_SWITCHES if smtpd.enabled(name))
     yield from _access_checks(smtpd, same_networks=smtpd["mynetworks"] == settings["mynetworks"])
     *earlier, last = smtpd.items("smtpd_milters")
     if not is_our_milter(last):
@@ -76,10 +80,11 @@ def unseen_steps(view: View, service: Service) -> Iterator[str]:
 def _access_checks(smtpd: Settings, same_networks: bool) -> Iterator[str]:
     """Access maps and policy services can answer HOLD, REDIRECT, FILTER, BCC or PREPEND."""
     classes = smtpd.items("smtpd_restriction_classes")
-    for parameter in _RESTRICTIONS:
+    for parameter in RESTRICTION_LISTS:
         passed: set[str] = set()
         for word in smtpd.items(parameter):
-            if (same_networks and passed >= _PERMITS_TRUSTED) or word in ("permit", "reject"):
+            final = word in ("permit", "reject") and "warn_if_reject" not in passed
+            if final or (same_networks and passed >= _PERMITS_TRUSTED):
                 break  # no trusted client gets further
             if word.lower().startswith("check_") or is_table(word) or word in classes:
                 yield f"{parameter} has {word}"
@@ -93,7 +98,8 @@ def rewritten_addresses(
     """The recipients that a table might redirect; all, if it might change the sender. Blocks."""
     cleanup = _cleanup_of(view.settings, service)
     sender_tables, recipient_tables = _address_tables(view, service)
-    if sender and _matching(view, cleanup, sender_tables, [sender], local=True):
+    # A pattern table can rewrite the null sender too.
+    if _matching(view, cleanup, sender_tables, [sender], local=True) if sender else sender_tables:
         return set(recipients)
     return _matching(view, cleanup, recipient_tables, recipients, local=False)
 
@@ -108,7 +114,9 @@ def _address_tables(view: View, service: Service) -> tuple[list[str], list[str]]
     cleanup = _cleanup_of(view.settings, service)
     both = cleanup.items("canonical_maps")
     recipient = cleanup.items("recipient_canonical_maps") + cleanup.items("virtual_alias_maps")
-    return both + cleanup.items("sender_canonical_maps"), both + recipient + view.own_transport_maps
+    # smtpd caches the transport of an address, so what it tells us may predate an entry.
+    recipient += view.own_transport_maps + view.routing.items("relocated_maps")
+    return both + cleanup.items("sender_canonical_maps"), both + recipient
 
 
 def _matching(

@@ -1,0 +1,83 @@
+"""Settings of Postfix that keep every domain off IDMX."""
+
+import smtplib
+
+import pytest
+
+from tests.lab import OUTSIDE, wait_for
+from tests.lab.scene import MILTER, RELAY, SMTP
+
+
+@pytest.mark.parametrize(
+    ("parameter", "value"),
+    [
+        ("relayhost", "{}"),
+        ("default_transport", "smtp:{}"),
+        ("sender_dependent_relayhost_maps", "inline:{{@a.test={}}}"),
+        ("sender_dependent_default_transport_maps", "inline:{{@a.test=smtp:{}}}"),
+    ],
+)
+def test_a_smart_host_gets_all_mail(scene, domain, parameter, value):
+    with scene.changed(**{parameter: value.format(scene.relay)}):
+        assert scene.way(f"bob@{domain}") == RELAY
+        assert scene.way(f"bob@{scene.new_domain()}") == RELAY
+
+
+def test_with_the_override_only_the_fallback_uses_relayhost(scene, domain, old):
+    with (
+        scene.configured(outbound={"override_relayhost": True}),
+        scene.changed(relayhost=scene.relay),
+    ):
+        assert scene.way(f"bob@{domain}") == MILTER
+        assert scene.way(f"bob@{old}") == RELAY
+
+
+def test_not_even_the_override_opens_a_host_that_must_not_send(scene, host, domain):
+    with (
+        scene.configured(outbound={"override_relayhost": True}),
+        scene.changed(default_transport="discard:this is a staging host"),
+    ):
+        assert scene.ways(host.send(f"bob@{domain}")) == {}
+
+
+def test_a_table_that_cannot_be_read_leaves_the_domain_to_postfix(scene, host):
+    domain = scene.new_domain()
+    with scene.changed(smtp_tls_policy_maps=f"lmdb:{host.config_dir}/missing"):
+        tag = host.send(f"bob@{domain}")
+        host.wait_for_deferral(f"bob@{domain}", "TLS configuration problem")
+        assert not list(scene.copies(tag))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"smtp_dns_support_level": "disabled"},
+        {"default_filter_nexthop": "[127.0.0.1]:10024"},
+        {"parent_domain_matches_subdomains": "transport_maps"},
+        {"overrides": ["smtp/unix/smtp_helo_name=other.a.test"]},
+        {"overrides": ["smtp/unix/smtp_header_checks=regexp:{{/^X-Secret:/IGNORE}}"]},
+    ],
+    ids=lambda setting: str(next(iter(setting.items()))),
+)
+def test_settings_that_idmx_or_its_fallback_would_bypass_withdraw_routes(scene, domain, setting):
+    with scene.changed(**setting):
+        scene.wait_for_route(domain, listed=False)
+
+
+def test_relay_domains_from_transport_maps_opens_no_relay(lab, scene, host, domain):
+    def assert_closed(server):
+        with pytest.raises(smtplib.SMTPRecipientsRefused, match="Relay access denied"):
+            server.send(f"bob@{domain}", source=OUTSIDE)
+
+    table = host.table("backup", f"backup.test smtp:{scene.relay}")
+    main = {"transport_maps": table, "relay_domains": "$transport_maps"}
+    before_setup = lab.host("before.test", sends=True, main=main)
+    before_setup.send(f"bob@{domain}")
+    assert domain in before_setup.routes()
+    assert_closed(before_setup)
+    before_setup.send("bob@backup.test", source=OUTSIDE)
+    with scene.changed(relay_domains="$transport_maps"):  # written after setup
+        wait_for(lambda: not host.routes(), "all routes to go")
+        assert scene.way(f"bob@{scene.new_domain()}") == SMTP
+        assert not host.routes()
+        assert_closed(host)

@@ -1,11 +1,10 @@
 """What can be told from the package file alone."""
 
 import re
-from pathlib import Path
 
+from tests.deb.machine import CHECKOUT
 from tests.lab.namespace import run
 
-CHECKOUT = Path(__file__).parents[2]
 [PACKAGE] = CHECKOUT.glob("dist/postfix-idmx_*.deb")
 
 

@@ -12,6 +12,8 @@ from tests.lab import Mail, compose, new_tag, wait_for
 from tests.lab.namespace import run
 from tests.lab.process import Process
 
+CHECKOUT = Path(__file__).parents[2]
+SETTINGS = "postconf -n; postconf -M"
 ADDRESS, GATEWAY = "198.51.100.200", "198.51.100.201"
 _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin", "HOME": "/root", "DEBIAN_FRONTEND": "noninteractive"}
 _SUBMIT = (

@@ -9,12 +9,17 @@ from prometheus_client import REGISTRY
 from idmx_milter.inbound.refusal import Code
 from idmx_milter.outbound.counts import Path as MailPath
 
+DAEMON_MODULES = (
+    "idmx_milter.outbound.service",
+    "policy_service.server",
+    "idmx_milter.inbound.bridge",
+)
 RULES = (Path(__file__).parents[2] / "packaging" / "alerts.yml").read_text()
 
 
 def test_each_metric_is_exported():
-    for daemon in ("milter", "policy", "bridge"):
-        importlib.import_module(f"idmx_milter.cli.{daemon}")
+    for daemon in DAEMON_MODULES:
+        importlib.import_module(daemon)
     exported = {m.name + ("_total" if m.type == "counter" else "") for m in REGISTRY.collect()}
     named = set(re.findall(r"\bidmx_\w+", RULES))
     assert named

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 
+from tests.lab import wait_for
 from tests.soak.scene import FALLBACK_WINDOW
 
 MILTER, POLICY, BRIDGE = "milter killed", "policy killed", "bridge killed"
@@ -45,11 +47,11 @@ class Faults:
         self._time_scale = time_scale
         sender, receiver, dns = scene.sender, scene.receiver, scene.lab.dns
         self._kinds = {
-            MILTER: _Kind(self._killer(sender.milter), sender.milter.start, 10, 1),
-            POLICY: _Kind(self._killer(sender.policy), sender.policy.start, 25, 1),
-            BRIDGE: _Kind(self._killer(receiver.bridge), receiver.bridge.start, 10, 1),
-            SENDING_POSTFIX: _Kind(sender.stop_postfix, sender.start_postfix, 25, 1),
-            RECEIVING_POSTFIX: _Kind(receiver.stop_postfix, receiver.start_postfix, 25, 2),
+            MILTER: _Kind(_killer(sender.milter), sender.milter.start, 10, 1),
+            POLICY: _Kind(_killer(sender.policy), sender.policy.start, 25, 1),
+            BRIDGE: _Kind(_killer(receiver.bridge), receiver.bridge.start, 10, 1),
+            SENDING_POSTFIX: _Kind(sender.stop_postfix, lambda: _restart(sender), 25, 1),
+            RECEIVING_POSTFIX: _Kind(receiver.stop_postfix, lambda: _restart(receiver), 25, 2),
             DNS: _Kind(dns.stop, dns.publish, 30, 5),
             CUT: _Kind(scene.steady_link.cut, lambda: None, 4, 0),
             FLAP: _Kind(
@@ -57,14 +59,6 @@ class Faults:
             ),
         }
         self._chances = {name: random.Random(f"{seed} {name}") for name in self._kinds}
-
-    @staticmethod
-    def _killer(daemon):
-        def kill():
-            assert daemon.running, f"{daemon.command[-1]} ended:\n{daemon.output()[-2000:]}"
-            daemon.kill()
-
-        return kill
 
     @contextlib.contextmanager
     def striking(self, seconds, without=()):
@@ -91,3 +85,26 @@ class Faults:
             kind.mend()
             if over.wait(chance.uniform(0.2, 1.8) * kind.mean_pause):
                 return
+
+
+def _killer(daemon):
+    def kill():
+        assert daemon.running, f"{daemon.command[-1]} ended:\n{daemon.output()[-2000:]}"
+        daemon.kill()
+
+    return kill
+
+
+def _restart(host):
+    """A start soon after a stop can fail, as the old master's children may not all have ended."""
+
+    def started():
+        try:
+            host.start_postfix()
+        except AssertionError as error:
+            print(f"starting Postfix again: {error}", file=sys.stderr)
+            host.stop_postfix()
+            return False
+        return True
+
+    wait_for(started, f"Postfix at {host.domain} to start", timeout=120)

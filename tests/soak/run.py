@@ -14,16 +14,12 @@ from tests.soak.windows import Witnesses
 
 
 class Soak:
-    """With `brief`, outages and waits are cut short, for the test suite."""
-
-    def __init__(self, lab, count, seed, rate, brief=False):
-        time_scale = 0.2 if brief else 1
+    def __init__(self, lab, count, seed, rate, time_scale=1):
         self.scene = Scene(lab, FALLBACK_WINDOW * time_scale)
         self.messages = plan_messages(seed, count)
         self.faults = Faults(self.scene, seed, time_scale)
         self.usage = []
         self._rate = rate
-        self._brief = brief
 
     def run(self):
         """A daemon that is killed cannot grow, so the kills end and the same processes go on."""
@@ -39,8 +35,6 @@ class Soak:
         with self.faults.striking((end - start) / self._rate, without):
             send_all(self.scene.sender, self.messages[start:end], self._rate)
         sent = time.monotonic()
-        if self._brief:  # the queue manager would remember a failed policy lookup for 30 s
-            self.scene.sender.reload_postfix()
         upkeep.drain(self.scene)
         took = f"sent in {sent - began:.0f} s, drained in {time.monotonic() - sent:.0f} s"
         print(f"messages {start + 1:,} to {end:,}: {took}", file=sys.stderr)

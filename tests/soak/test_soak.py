@@ -12,7 +12,7 @@ from tests.soak.run import Soak
 
 @pytest.fixture(scope="module")
 def soak(lab):
-    soak = Soak(lab, count=120, seed=1, rate=40, brief=True)
+    soak = Soak(lab, count=120, seed=1, rate=40, time_scale=0.2)
     soak.run()
     return soak
 

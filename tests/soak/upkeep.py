@@ -20,12 +20,12 @@ _KEPT_FILE = re.compile(r"routes\.lmdb|\w+\.lock|.*\.(sqlite|db)(-wal|-shm)?")
 
 
 def drain(scene):
-    """Only SMTP's deferrals get a push: for those, Postfix would wait five minutes."""
+    """Mail gets a push only when none of it is the product's to wake."""
     sender, fewest, progress_at = scene.sender, float("inf"), 0
     while queue := sender.queue():
         if len(queue) < fewest:
             fewest, progress_at = len(queue), time.monotonic()
-        ours = [entry for entry in queue if not _waits_for_smtp(entry)]
+        ours = [entry for entry in queue if not _waits_for_postfix(entry)]
         if time.monotonic() - progress_at > STALLED_AFTER:
             stalled = ours or queue
             raise AssertionError(f"{len(stalled)} messages are stalled, such as {stalled[:3]}")
@@ -39,7 +39,9 @@ def drain(scene):
         drain(scene)
 
 
-def _waits_for_smtp(entry):
+def _waits_for_postfix(entry):
+    if entry["queue_name"] == "incoming":  # it lingers there if a restart found it locked
+        return True
     reasons = [to.get("delay_reason", "") for to in entry["recipients"]]
     ours = any("[idmx" in reason for reason in reasons)
     return entry["queue_name"] == "deferred" and not ours and any(map(_SMTP_REASON.search, reasons))

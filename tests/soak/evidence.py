@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from email.utils import parsedate_to_datetime
 
 from tests.lab import Mail
 
 MILTER_DOOR, TRANSPORT_DOOR = "IDMX, milter door", "IDMX, transport door"
 FALLBACK, SMTP, BOUNCE = "SMTP, by fallback", "SMTP", "bounce"
+
+_RETURNED = re.compile(rb"\nContent-Description: Undelivered Message.*?\n\n", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,11 @@ def read_copies(scene, messages):
         for mail, written in _mailbox(host):
             copies[mail.recipient].append(_copy(mail, written, owners.get(mail.recipient)))
     for mail, written in _mailbox(scene.sender):
-        submission = int(re.search(rb"(?m)^X-Submission: (\d+)", mail.raw)[1])
+        returned = Mail(_RETURNED.split(mail.raw, maxsplit=1)[1])
+        bounce = replace(_copy(returned, written, None), path=BOUNCE, arrival=None, intact=True)
         for block in mail.report:
             if block["Action"] == "failed":
-                recipient = block["Final-Recipient"].split()[-1]
-                copies[recipient].append(Copy(BOUNCE, written, submission))
+                copies[block["Final-Recipient"].split()[-1]].append(bounce)
     return {to: sorted(its, key=lambda copy: copy.written) for to, its in copies.items()}
 
 

@@ -13,6 +13,7 @@ TO = "m0-0@steady.test"
 POSTED = Copy(MILTER_DOOR, 100, 0, Hop("S1", 100), key="k1", arrival=Hop("R1", 100))
 RELAYED = Copy(SMTP, 100, 0, Hop("S1", 100), arrival=Hop("R1", 100))
 HANDED = replace(RELAYED, path=FALLBACK, fallback=Hop("F1", 100))
+BOUNCED = replace(HANDED, path=BOUNCE, arrival=None)
 EXPIRED = {(TO, "F1"): "IDMX failed throughout the fallback window: no answer"}
 
 
@@ -37,6 +38,8 @@ ALL_FAULTS = (*faults.KILLS, faults.SENDING_POSTFIX, faults.RECEIVING_POSTFIX, f
         (POSTED, later(HANDED), faults.CUT, UNKNOWN_OUTCOME),
         (HANDED, later(HANDED, fallback=Hop("F2", 110)), faults.MILTER, UNRECORDED),
         (RELAYED, later(RELAYED), faults.SENDING_POSTFIX, UNSEEN_250),
+        (BOUNCED, replace(BOUNCED, fallback=Hop("F2", 110)), faults.MILTER, UNRECORDED),
+        (BOUNCED, BOUNCED, faults.SENDING_POSTFIX, UNSEEN_250),
         (POSTED, POSTED, faults.RECEIVING_POSTFIX, UNSEEN_250),
     ],
 )
@@ -53,7 +56,7 @@ def test_a_window_needs_its_fault_at_that_time(first, second, fault, expected):
         (later(POSTED), {"recorded": ("R1", "R2")}),
         (later(RELAYED), {}),
         (later(HANDED), {"handed_over": {(TO, "F1"): "it has no SVCB record"}}),
-        (Copy(BOUNCE, 110, 0), {}),
+        (BOUNCED, {}),
         (later(POSTED, submission=1), {}),
     ],
 )

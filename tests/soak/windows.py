@@ -33,9 +33,9 @@ class Witnesses:
             {(to, id_): why for to, id_, why in re.findall(handed_over, scene.sender.log())},
         )
 
-    def fault_near(self, kinds, moment):
+    def fault_near(self, kinds, moment, until=None):
         for fault in self.faults:
-            near = fault.struck >= moment - _BEFORE and fault.began <= moment + _AFTER
+            near = fault.struck >= moment - _BEFORE and fault.began <= (until or moment) + _AFTER
             if near and fault.kind in kinds:
                 return fault
         return None
@@ -55,18 +55,15 @@ def explain(message, recipient, first, second, witnesses):
 def _suspect(message, recipient, first, second, witnesses):
     """The window that the trace fields point to, and the fault that opened it, if any did."""
     near = witnesses.fault_near
-    if BOUNCE in (first.path, second.path):
-        if first.path != second.path:
-            return None
-        fault = near([faults.SENDING_POSTFIX], first.written)
-        return UNSEEN_250, "Postfix's bounce daemon, twice", fault
-    if first.arrival.id == second.arrival.id:
-        fault = not recipient.endswith(LEGACY) and near([faults.RECEIVING_POSTFIX], first.written)
+    if (first.path == BOUNCE) != (second.path == BOUNCE):
+        return None
+    if first.arrival and first.arrival.id == second.arrival.id:
+        restarted = not recipient.endswith(LEGACY)
+        fault = restarted and near([faults.RECEIVING_POSTFIX], first.written)
         return UNSEEN_250, f"Postfix wrote {first.arrival.id} to the mailbox twice", fault
     if first.origin.id != second.origin.id:
-        fault = message.by_sendmail and near(
-            [faults.SENDING_POSTFIX], min(first.origin.at, second.origin.at)
-        )
+        submitted = min(first.origin.at, second.origin.at)
+        fault = message.by_sendmail and near([faults.SENDING_POSTFIX], submitted)
         return UNSEEN_250, f"pickup queued {first.origin.id} and {second.origin.id}", fault
     if first.key and second.key:
         lost = next((c for c in (first, second) if c.arrival.id not in witnesses.recorded), None)
@@ -89,7 +86,7 @@ def _suspect(message, recipient, first, second, witnesses):
             and near(_LOSE_ANSWER, posted.arrival.at)
         )
         return UNKNOWN_OUTCOME, f"posted as {posted.key}, then {relayed.fallback.id}", fault
-    if first.path != second.path:
+    if bool(first.fallback) != bool(second.fallback):
         return None
     if first.fallback != second.fallback:
         sign = f"handed to SMTP as {first.fallback.id} and {second.fallback.id}"
@@ -97,4 +94,7 @@ def _suspect(message, recipient, first, second, witnesses):
         if fault := near([faults.MILTER], handed):
             return UNRECORDED, sign, fault
         return UNSEEN_250, sign, near([faults.SENDING_POSTFIX], handed)
+    if first.path == BOUNCE:  # Postfix notes a failure long before it may write the report
+        fault = near([faults.SENDING_POSTFIX], first.origin.at, until=first.written)
+        return UNSEEN_250, "Postfix reported it twice", fault
     return UNSEEN_250, "Postfix's SMTP client sent it twice", near(_POSTFIX, first.arrival.at)

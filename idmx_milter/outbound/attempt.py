@@ -117,7 +117,8 @@ class Attempt:
             sha256 = await asyncio.to_thread(_sha256, pieces)
             body = _upload(self._pieces(request.framing, head), load)
         # On disk before the POST, so that a crash repeats it instead of doubling it.
-        delivery.begin_post(request, peer.authority, time.time())
+        unsure_at = request.unsure_at or peer.authority
+        delivery.requests[request.key] = replace(request, unsure_at=unsure_at)
         delivery.peer = (peer.host, peer.port, peer.address)
         await self.ledger.save(delivery)
         content = signature.Content(request.framing.content_type, size, sha256, request.key)

@@ -108,15 +108,6 @@ class Delivery:
             self.recipients[name] = replace(self.recipients[name], history=shared, request=key)
         return self.requests[key]
 
-    def begin_post(self, request: Request, authority: str, now: float) -> None:
-        """The state to wake up in, should the outcome never be recorded."""
-        self.requests[request.key] = replace(request, unsure_at=request.unsure_at or authority)
-        for name in request.recipients:
-            recipient = self.recipients[name]
-            if recipient.request == request.key and recipient.history:
-                history = replace(recipient.history, due=now, interrupted=True)
-                self.recipients[name] = replace(recipient, history=history)
-
     def record(
         self, outcomes: dict[str, Outcome], schedule: Schedule, now: float, chance: float
     ) -> None:

@@ -16,7 +16,8 @@ from idmx_milter.postfix.queue import AT_OUR_TRANSPORT, LOOKUP_FAILED, list_queu
 
 log = logging.getLogger(__name__)
 
-_WAKE_BATCH = 20
+_WAKE_BATCH = 60
+_AT_ONCE = 3  # runs of postqueue
 _PURGE_BATCH = 2000
 _KEPT_SHARE = 1 / 5  # of the give-up time, which makes a day
 # The queue manager caches a failed transport lookup for 30 seconds, so one retry is not enough.
@@ -172,5 +173,10 @@ class Keeper:
     async def _retry(self, queue_ids: set[str]) -> None:
         if (await self._engine.discovery.watcher.current()).deferred_transports:
             return  # `postqueue -i` would send the mail that the operator has paused
-        for queue_id in queue_ids:
-            await asyncio.to_thread(retry_now, self._postfix, queue_id)
+
+        def retry_each(share: list[str]) -> None:
+            for queue_id in share:
+                retry_now(self._postfix, queue_id)
+
+        shares = filter(None, (list(queue_ids)[start::_AT_ONCE] for start in range(_AT_ONCE)))
+        await asyncio.gather(*(asyncio.to_thread(retry_each, share) for share in shares))

@@ -104,7 +104,6 @@ def _encode_recipient(recipient: Recipient) -> list[object]:
         past.not_before,
         past.failures,
         past.may_fall_back,
-        past.interrupted,
     ]
     return [
         recipient.state,

@@ -50,10 +50,11 @@ class Turn:
         for name in delivery.with_companions(steps[Step.GIVE_UP]):
             text = f"Delivery time expired. The last answer: {delivery.recipients[name].text}"
             self._record([name], Outcome(Kind.REJECTED, "5.4.7", text))
-        for name in delivery.with_companions(steps[Step.FALL_BACK]):
-            text = f"IDMX failed throughout the fallback window: {delivery.recipients[name].text}"
-            self._record([name], outcome.not_idmx(text))
-        due = self._still_pending(delivery.with_companions(steps[Step.ATTEMPT]))
+        falling = delivery.with_companions(steps[Step.FALL_BACK])
+        # SMTP would double what may have arrived, so the receiver is asked once more first.
+        doubtful = [name for name in falling if self._can_settle_doubt(name, now)]
+        self._end_window([name for name in falling if not self._can_settle_doubt(name, now)])
+        due = self._still_pending(delivery.with_companions(steps[Step.ATTEMPT] + doubtful))
         if not due and not self._in_state(State.TO_SMTP):
             return
         decision = await self.discovery.decide(delivery.domain)
@@ -62,8 +63,22 @@ class Turn:
             delivery.note(due, "4.4.4", inert(f"leaving it to Postfix: {decision.reason}", 400))
             return
         await self._attempt(due, decision)
+        self._end_window(doubtful)
         if self.mail.queued:
             await self._fall_back()
+
+    def _can_settle_doubt(self, name: str, now: float) -> bool:
+        """After the give-up time the receiver may have forgotten the key."""
+        history, schedule = self.delivery.recipients[name].history, self.config.outbound.schedule
+        recent = history is not None and now - history.first_attempt < schedule.give_up
+        return recent and self.delivery.may_have_arrived(name)
+
+    def _end_window(self, names: list[str]) -> None:
+        for name in names:
+            recipient = self.delivery.recipients[name]
+            if recipient.history and recipient.history.may_fall_back:
+                text = f"IDMX failed throughout the fallback window: {recipient.text}"
+                self._record([name], outcome.not_idmx(text))
 
     def _enrol(self) -> None:
         delivery, mail = self.delivery, self.mail

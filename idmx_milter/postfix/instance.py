@@ -1,5 +1,6 @@
 """One Postfix instance, reached through its own commands."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ class PostfixError(OperatorError):
     pass
 
 
+@functools.cache
 def find_tool(name: str) -> str:
     if not (path := shutil.which(name, path=_SEARCH_PATH)):
         raise PostfixError(f"the command '{name}' is missing; is Postfix installed?")

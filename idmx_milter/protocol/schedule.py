@@ -33,7 +33,6 @@ class History:
     not_before: float = 0  # what the receiver asked for
     failures: int = 0
     may_fall_back: bool = True
-    interrupted: bool = False  # an attempt began and has no outcome, as after a crash
 
 
 def next_step(history: History, schedule: Schedule, now: float, *, early: bool) -> Step:
@@ -42,8 +41,7 @@ def next_step(history: History, schedule: Schedule, now: float, *, early: bool) 
     expired = elapsed >= schedule.give_up
     if not expired and (now < history.not_before or (now < history.due and not early)):
         return Step.WAIT
-    only_failures = history.may_fall_back and history.failures and not history.interrupted
-    if only_failures and elapsed >= schedule.fallback_window:
+    if history.may_fall_back and history.failures and elapsed >= schedule.fallback_window:
         return Step.FALL_BACK
     return Step.GIVE_UP if expired else Step.ATTEMPT
 
@@ -60,6 +58,5 @@ def after_failure(
         due=min(max(now + delay, not_before), history.first_attempt + schedule.give_up),
         not_before=not_before,
         failures=history.failures + 1,
-        interrupted=False,
         may_fall_back=history.may_fall_back and outcome.kind is Kind.UNREACHABLE,
     )

@@ -25,7 +25,7 @@ CREATE TABLE deliveries (
         state TEXT NOT NULL,
         head BLOB
     );
-INSERT INTO "deliveries" VALUES(1,X'01','example.net','00112233aabbccdd','4B1C2D',1,160.0,100.0,'{"sender":"","arrived":[90,90],"claimed_id":"4B1C2D","trusted":true,"peer":["idmx.example.net",443,"198.51.100.9"],"recipients":{"bob@example.net":["pending",[100,160,130,1,false,false],"k1","4.7.0","slow down","4B1C2D"],"carol@example.net":["accepted",null,null,"2.0.0","accepted",null]},"requests":{"k1":["b1","{\"from\":null,\"to\":[\"bob@example.net\"]}",["bob@example.net"],"idmx.example.net"]}}',X'5375626A6563743A20780D0A0D0A');
+INSERT INTO "deliveries" VALUES(1,X'01','example.net','00112233aabbccdd','4B1C2D',1,160.0,100.0,'{"sender":"","arrived":[90,90],"claimed_id":"4B1C2D","trusted":true,"peer":["idmx.example.net",443,"198.51.100.9"],"recipients":{"bob@example.net":["pending",[100,160,130,1,false],"k1","4.7.0","slow down","4B1C2D"],"carol@example.net":["accepted",null,null,"2.0.0","accepted",null]},"requests":{"k1":["b1","{\"from\":null,\"to\":[\"bob@example.net\"]}",["bob@example.net"],"idmx.example.net"]}}',X'5375626A6563743A20780D0A0D0A');
 CREATE INDEX deliveries_by_fingerprint ON deliveries (fingerprint);
 CREATE INDEX deliveries_by_wake ON deliveries (wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX deliveries_holding ON deliveries (domain) WHERE holds_route;

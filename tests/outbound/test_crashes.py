@@ -77,7 +77,7 @@ def test_killed_after_the_receivers_200(sender, routed, mx, door, pool):
     assert not mx.mail(tag)
 
 
-def test_an_interrupted_retry_is_repeated_even_after_the_fallback_window(sender, routed, mx):
+def test_a_request_in_doubt_is_repeated_before_it_falls_back(sender, routed, mx):
     receiver = routed(problem(503, "temporary_failure"), hang, accept)
     tag = sender.send(f"bob@{receiver.domain}")
     wait_for(lambda: len(receiver.posts_of(tag)) == 2)

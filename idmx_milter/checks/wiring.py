@@ -7,9 +7,12 @@ from idmx_milter.checks.finding import RUN_SETUP, Finding, Subject, error, or_ok
 from idmx_milter.postfix import editor, names
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service, split_list
-from idmx_milter.postfix.wiring import is_our_milter, is_our_service, is_our_table
-
-_MAY_SEE_ROUTES = ("transport_maps", "proxy_read_maps")
+from idmx_milter.postfix.wiring import (
+    MAY_NAME_OUR_ROUTES,
+    is_our_milter,
+    is_our_service,
+    is_our_table,
+)
 
 
 def wiring(subject: Subject) -> list[Finding]:
@@ -47,7 +50,7 @@ def _transport_maps(subject: Subject) -> Iterator[Finding]:
     elif not is_our_table(tables[-1]):
         yield error(f"{tables[-1]} follows our entry in transport_maps, and loses to it", RUN_SETUP)
     for name, value in settings.parameters.items():
-        if name not in _MAY_SEE_ROUTES and is_our_table(value):
+        if name not in MAY_NAME_OUR_ROUTES and is_our_table(value):
             yield error(f"{name} includes the IDMX routes", RUN_SETUP)
     own = [table for table in tables if not is_our_table(table)]
     if own and not settings["address_verify_transport_maps"]:

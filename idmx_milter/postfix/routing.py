@@ -9,13 +9,12 @@ from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.outbound_services import DELIVERY_STEPS
 from idmx_milter.postfix.syntax import is_table, split_list, with_files_read
 from idmx_milter.postfix.view import DOMAIN_LISTS, View
-from idmx_milter.postfix.wiring import is_our_table
+from idmx_milter.postfix.wiring import MAY_NAME_OUR_ROUTES, is_our_table
 from idmx_milter.protocol.domain import Domain, parents, spellings
 from idmx_milter.protocol.text import inert
 
 _UNAUTHENTICATED_TLS = ("", "none", "may", "encrypt")
 _NO_DELIVERY = ("error", "discard")
-_MAY_NAME_OUR_ROUTES = ("transport_maps", "proxy_read_maps")
 _SENDER_ROUTES = ("sender_dependent_relayhost_maps", "sender_dependent_default_transport_maps")
 
 
@@ -108,7 +107,7 @@ def _obstacle(view: View) -> str | None:
     mend = "; run 'postfix-idmx setup'"
     # In relay_domains, for one, our routes would open a relay.
     for name in sorted(view.settings.parameters, key=lambda name: name not in DOMAIN_LISTS):
-        if name not in _MAY_NAME_OUR_ROUTES and is_our_table(settings[name]):
+        if name not in MAY_NAME_OUR_ROUTES and is_our_table(settings[name]):
             return f"{name} includes our routes, by way of $transport_maps{mend}"
     if drifted := next(_not_taken_over(view), None):
         return f"the IDMX services in master.cf lack the SMTP client's {drifted}{mend}"

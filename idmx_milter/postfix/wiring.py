@@ -18,6 +18,7 @@ MILTER = (
     f"{{ unix:{names.MILTER_SOCKET}, protocol=6, default_action=accept,"
     " connect_timeout=2s, command_timeout=4s, content_timeout=10s }"
 )
+MAY_NAME_OUR_ROUTES = ("transport_maps", "proxy_read_maps")
 _MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
 _TRANSPORT_MAPS = reference_to("transport_maps")
 _PER_TRANSPORT = r"(destination_\w+|initial_destination_concurrency|transport_rate_delay)"
@@ -87,7 +88,7 @@ def _outbound_parameters(
     changes = {"idmx_milter": MILTER, "transport_maps": _append(own_maps, routes)}
     # Nothing else may see our routes: `relay_domains = $transport_maps` would relay for them.
     for name, value in ({"address_verify_transport_maps": "$transport_maps"} | dict(main)).items():
-        if _TRANSPORT_MAPS.search(value) and name != "proxy_read_maps":
+        if _TRANSPORT_MAPS.search(value) and name not in MAY_NAME_OUR_ROUTES:
             changes[name] = _TRANSPORT_MAPS.sub(lambda _: own_maps, value).strip()
     for name in _MILTER_LISTS:
         changes[name] = _milter_last(main.get(name, ""))

@@ -1,11 +1,16 @@
 """RFC 9460, against a real name server."""
 
 import asyncio
+import contextlib
+from pathlib import Path
 
+import dns.flags
+import dns.message
+import dns.rrset
 import pytest
 
 from idmx_milter import resolver
-from idmx_milter.discovery.endpoint import Endpoint
+from idmx_milter.discovery.endpoint import Advertisement, Endpoint
 from idmx_milter.discovery.svcb import look_up
 from tests.lab.nameserver import BROKEN_ZONE
 
@@ -93,3 +98,40 @@ def test_servfail_is_an_error_and_not_an_absence():
 def test_a_domain_too_long_for_the_prefix_has_no_record():
     domain = ".".join(["x" * 62] * 4)
     assert asyncio.run(look_up(domain)).advertisement.endpoints == ()
+
+
+@pytest.mark.parametrize(
+    ("on_loopback", "authentic", "validated"),
+    [(True, True, True), (True, False, False), (False, True, False)],
+)
+def test_only_a_resolver_on_loopback_can_vouch_for_dnssec(lab, on_loopback, authentic, validated):
+    address, resolv_conf = (
+        "127.0.0.54" if on_loopback else lab.new_address(),
+        Path("/etc/resolv.conf"),
+    )
+
+    class Vouching(asyncio.DatagramProtocol):
+        def connection_made(self, transport):
+            self.transport = transport
+
+        def datagram_received(self, data, client):
+            response = dns.message.make_response(dns.message.from_wire(data))
+            response.answer.append(
+                dns.rrset.from_text("_idmx.signed.test.", 9, "IN", "SVCB", "1 h.test.")
+            )
+            response.flags |= dns.flags.AD if authentic else 0
+            self.transport.sendto(response.to_wire(), client)
+
+    async def ask():
+        server, _ = await asyncio.get_running_loop().create_datagram_endpoint(
+            Vouching, (address, 53)
+        )
+        with contextlib.closing(server):
+            return await look_up("signed.test")
+
+    usual = resolv_conf.read_text()
+    resolv_conf.write_text(f"nameserver {address}\n")
+    try:
+        assert asyncio.run(ask()).advertisement == Advertisement((H,), validated)
+    finally:
+        resolv_conf.write_text(usual)

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 from tests.soak import upkeep
 from tests.soak.accounts import LOST, settle
@@ -27,8 +28,7 @@ class Soak:
         kills_end, warm = count * 60 // 100, count * 75 // 100
         self._send(0, kills_end, without=())
         for start, end in ((kills_end, warm), (warm, count)):
-            self._send(start, end, without=KILLS)
-            self.usage.append(upkeep.usage_at_rest(self.scene))
+            self.usage.append(upkeep.usage_over(self.scene, partial(self._send, start, end, KILLS)))
 
     def _send(self, start, end, without):
         began = time.monotonic()
@@ -54,7 +54,7 @@ class Soak:
         yield from counts("Recipients", Counter({LOST: 0, **accounts.fates}))
         yield from counts("Duplicates", Counter(window for _, window, _ in accounts.duplicates))
         yield from (f"{to}: {window} ({evidence})" for to, window, evidence in accounts.duplicates)
-        yield "\nAt rest, before and after the last quarter of the messages:"
+        yield "\nDescriptors at rest and least memory, in the last two stretches:"
         before, after = self.usage
         for name in before:
             yield (

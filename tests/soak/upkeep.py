@@ -4,6 +4,7 @@ import contextlib
 import re
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,8 +54,28 @@ class Usage:
     memory: int
 
 
-def usage_at_rest(scene):
-    """By daemon, once Postfix's idle processes have let go of their connections."""
+def usage_over(scene, work):
+    """By daemon: its descriptors at rest after `work`, and its least memory in the second half.
+
+    Large messages make memory swing by 15 MiB. A leak raises the floor.
+    """
+    readings = []
+    with ThreadPoolExecutor(1) as pool:
+        working = pool.submit(work)
+        while not readings or not working.done():
+            wait([working], timeout=0.5)
+            readings.append({name: daemon.memory() for name, daemon in scene.daemons.items()})
+        working.result()
+    _come_to_rest(scene)
+    late = readings[len(readings) // 2 :]
+    return {
+        name: Usage(daemon.descriptors(), min(reading[name] for reading in late))
+        for name, daemon in scene.daemons.items()
+    }
+
+
+def _come_to_rest(scene):
+    """A reload makes Postfix's idle processes let go of their connections."""
     for host in (scene.sender, scene.receiver):
         host.reload_postfix()
 
@@ -64,7 +85,6 @@ def usage_at_rest(scene):
         return before == [daemon.descriptors() for daemon in scene.daemons.values()]
 
     wait_for(steady, "the daemons to come to rest")
-    return {name: Usage(d.descriptors(), d.memory()) for name, d in scene.daemons.items()}
 
 
 def growth(before, after):

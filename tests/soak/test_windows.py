@@ -22,7 +22,8 @@ def later(copy, **changes):
 
 
 def window(first, second, kinds, at=100.5, recorded=("R2",), handed_over=EXPIRED, answer="250"):
-    witnesses = Witnesses([faults.Fault(k, at, at) for k in kinds], set(recorded), handed_over)
+    struck = [faults.Fault(kind, at, at) for kind in kinds]
+    witnesses = Witnesses(struck, set(recorded), {(TO, "deferred")}, handed_over)
     found = explain(Message(0, [TO], 0, False, [answer, "250"]), TO, first, second, witnesses)
     return found and found[0]
 
@@ -35,6 +36,7 @@ ALL_FAULTS = (*faults.KILLS, faults.SENDING_POSTFIX, faults.RECEIVING_POSTFIX, f
     [
         (POSTED, later(POSTED), faults.BRIDGE, UNRECORDED),
         (POSTED, later(POSTED), faults.RECEIVING_POSTFIX, UNSEEN_250),
+        (replace(POSTED, key="deferred"), later(POSTED), faults.BRIDGE, UNRECORDED),
         (POSTED, later(HANDED), faults.CUT, UNKNOWN_OUTCOME),
         (HANDED, later(HANDED, fallback=Hop("F2", 110)), faults.MILTER, UNRECORDED),
         (RELAYED, later(RELAYED), faults.SENDING_POSTFIX, UNSEEN_250),

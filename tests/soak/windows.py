@@ -21,15 +21,18 @@ _LOSE_ANSWER = (faults.BRIDGE, faults.MILTER, faults.RECEIVING_POSTFIX, faults.C
 class Witnesses:
     faults: list
     recorded: set  # queue IDs at the receiver that the bridge logged, and so had recorded
+    deferred: set  # of recipient and key; the next request must have a new key
     handed_over: dict  # the reason that the transport gave, by recipient and new queue ID
 
     @classmethod
     def of(cls, scene, record):
         accepted = r"(?m)^(\w+): to=.* status=accepted"
+        deferred = r"(?m)^\w+: to=<(\S+)>.* key=(\w+),.* status=deferred"
         handed_over = r"to=<(\S+)>.* handed to SMTP as (\w+): (.*)"
         return cls(
             record,
             set(re.findall(accepted, scene.receiver.bridge.output())),
+            set(re.findall(deferred, scene.receiver.bridge.output())),
             {(to, id_): why for to, id_, why in re.findall(handed_over, scene.sender.log())},
         )
 
@@ -67,9 +70,12 @@ def _suspect(message, recipient, first, second, witnesses):
         return UNSEEN_250, f"pickup queued {first.origin.id} and {second.origin.id}", fault
     if first.key and second.key:
         lost = next((c for c in (first, second) if c.arrival.id not in witnesses.recorded), None)
-        if first.key != second.key or not lost:
+        if not lost:
             return None
-        sign = f"one key, and the bridge never logged {lost.arrival.id}"
+        keys = "one key" if first.key == second.key else "a new key, as the repeat was deferred"
+        if first.key != second.key and (recipient, lost.key) not in witnesses.deferred:
+            return None
+        sign = f"the bridge never logged {lost.arrival.id}; {keys}"
         if fault := near([faults.BRIDGE], lost.arrival.at):
             return UNRECORDED, sign, fault
         return UNSEEN_250, sign, near([faults.RECEIVING_POSTFIX], lost.arrival.at)

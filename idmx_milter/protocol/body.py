@@ -13,6 +13,8 @@ _MAX_PADDING = 998
 _BOUNDARY = re.compile(r"[0-9A-Za-z'()+_,./:=? -]{0,69}[0-9A-Za-z'()+_,./:=?-]")
 # RFC 9110 §5.6.6: parameters = *( OWS ";" OWS [ name "=" ( token / quoted-string ) ] )
 _PARAMETER = re.compile(r'[ \t]*;[ \t]*(?:([^\s;="]+)=([^\s;"]+|"(?:[^"\\]|\\.)*"))?')
+# CRLF "--" boundary ["--"] transport-padding CRLF. A line that goes on is content.
+_AFTER_BOUNDARY = re.compile(rb"(--)?[ \t]{0,%d}\r\n" % _MAX_PADDING)
 _PART_TYPE = re.compile(rb"^content-type[ \t]*:\s*([^\s;(]*)", re.IGNORECASE | re.MULTILINE)
 
 
@@ -85,10 +87,7 @@ class BodyParser:
     """Takes a body in pieces of any size and hands the message back, in bounded memory."""
 
     def __init__(self, boundary: str) -> None:
-        # CRLF "--" boundary ["--"] transport-padding CRLF. A line that goes on is content.
-        self._delimiter = re.compile(
-            rb"\r\n--%s(--)?[ \t]{0,%d}\r\n" % (re.escape(boundary.encode()), _MAX_PADDING)
-        )
+        self._delimiter = b"\r\n--" + boundary.encode()
         self._longest_delimiter = len(boundary) + _MAX_PADDING + 8
         self._pending = b"\r\n"  # the first delimiter may open the body
         self._section = _Section.PREAMBLE
@@ -115,16 +114,24 @@ class BodyParser:
         message = b""
         start = 0
         while self._section is not _Section.EPILOGUE:
-            match = self._delimiter.search(data, start)
+            match = self._next_delimiter(data, start)
             if not match:
                 end = max(start, len(data) - keep)
                 self._pending = data[end:]
                 return message + self._take(data[start:end])
-            message += self._take(data[start : match.start()])
+            message += self._take(data[start : match.start() - len(self._delimiter)])
             self._end_section(closing=bool(match[1]))
             start = match.end()
         self._pending = b""
         return message
+
+    def _next_delimiter(self, data: bytes, start: int) -> re.Match[bytes] | None:
+        """Matches what follows the boundary on its line."""
+        while (found := data.find(self._delimiter, start)) >= 0:
+            start = found + len(self._delimiter)
+            if match := _AFTER_BOUNDARY.match(data, start):
+                return match
+        return None
 
     def _take(self, content: bytes) -> bytes:
         if self._part_headers is not None:

@@ -143,8 +143,8 @@ class Rig:
         files = list(box.iterdir())
         ended = max(file.stat().st_ctime for file in files)  # when it was linked into new/
         mails = [Mail(file.read_bytes()) for file in files]
-        for file in files:
-            file.unlink()
+        for file in files:  # deleting them would slow the next run on some file systems
+            file.rename(box.with_name("cur") / file.name)
         verify(mails, route, count, size)
         self.verified += count
         return Sample((ended - began) / count, {n: (after[n] - before[n]) / count for n in after})

@@ -22,7 +22,9 @@ def start_logging(daemon: str, settings: Settings) -> None:
     handlers[1].setFormatter(_OneLine())
     if "JOURNAL_STREAM" in os.environ and not settings["maillog_file"]:
         handlers[1].addFilter(lambda record: bool(record.exc_info))
+    # The logging HOWTO's "Optimization": nothing is gathered that no line shows.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     for package in ("idmx_milter", "policy_service"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -98,7 +99,7 @@ class Config:
     def routes_table(self) -> str:
         return f"lmdb:{self.state_dir}/routes"
 
-    @property
+    @cached_property
     def outbound_dir(self) -> Path:
         return self.state_dir / "outbound"
 

@@ -9,7 +9,7 @@ from idmx_milter.database import Database
 from idmx_milter.discovery import store
 from idmx_milter.discovery.cache import Cache
 from idmx_milter.discovery.decision import Decision
-from idmx_milter.flights import Flights
+from idmx_milter.flights import Flights, Memo
 from idmx_milter.https import Https, NoResponse, Peer
 from idmx_milter.protocol import problems
 from idmx_milter.protocol.capabilities import CAPABILITIES_PATH, Capabilities, cache_lifetime
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # Receivers refuse a signature that is 300 seconds off their clock, and that would bounce.
 MAX_CLOCK_OFFSET = 240
 _FETCH_TIMEOUT = 20
+_MEMO = 1  # seconds for which a busy domain spares the cache a read
 _NO_VERSION = Capabilities(max_message_size=0, versions=())
 
 
@@ -46,11 +47,17 @@ class CapabilityStore:
         self._database = database
         self._timeout = min(timeout, _FETCH_TIMEOUT)
         self._fetches: Flights[tuple[Domain, Peer], Capabilities] = Flights()
+        self._recent: Memo[str, Capabilities] = Memo()
 
     async def get(self, decision: Decision, peer: Peer) -> Capabilities:
         """Raises NoResponse or Unusable."""
-        if cached := self._cache.get(_key(decision.domain, peer)):
-            return Capabilities(cached[0], cached[1], cached[2], tuple(cached[3]))
+        key = _key(decision.domain, peer)
+        if found := self._recent.get(key):
+            return found
+        if cached := self._cache.get(key):
+            found = Capabilities(cached[0], cached[1], cached[2], tuple(cached[3]))
+            self._recent.set(key, found, _MEMO)
+            return found
         return await self.fetch(decision, peer)
 
     async def fetch(self, decision: Decision, peer: Peer) -> Capabilities:
@@ -69,6 +76,7 @@ class CapabilityStore:
         raise Unusable(failures[0] if failures else "the endpoint has no address")
 
     def forget(self, domain: Domain, peer: Peer) -> None:
+        self._recent.forget(_key(domain, peer))
         self._cache.forget(_key(domain, peer))
 
     async def _fetch(self, decision: Decision, peer: Peer) -> Capabilities:
@@ -90,6 +98,7 @@ class CapabilityStore:
             self.forget(decision.domain, peer)
             raise Unusable(fault)
         limits = [found.max_message_size, found.max_recipients, found.discovery_pin_max_age]
+        self._recent.forget(_key(decision.domain, peer))
         self._cache.set(_key(decision.domain, peer), [*limits, found.versions], lifetime)
         return found
 

@@ -112,19 +112,14 @@ class Delivery:
         self, outcomes: dict[str, Outcome], schedule: Schedule, now: float, chance: float
     ) -> None:
         for name, outcome in outcomes.items():
-            recipient = replace(
-                self.recipients[name], dsn=outcome.dsn, text=outcome.text, told=None
-            )
+            old = self.recipients[name]
             if state := _ENDS_IN.get(outcome.kind):
-                recipient = replace(recipient, state=state, request=None)
+                history, request = old.history, None
             else:
-                history = recipient.history or History(now, now)
-                recipient = replace(
-                    recipient,
-                    history=after_failure(history, outcome, schedule, now, chance),
-                    request=None if outcome.kind is Kind.DEFERRED else recipient.request,
-                )
-            self.recipients[name] = recipient
+                state, history = old.state, old.history or History(now, now)
+                history = after_failure(history, outcome, schedule, now, chance)
+                request = None if outcome.kind is Kind.DEFERRED else old.request
+            self.recipients[name] = Recipient(state, history, request, outcome.dsn, outcome.text)
         in_use = {recipient.request for recipient in self.recipients.values()}
         self.requests = {key: request for key, request in self.requests.items() if key in in_use}
         if not self.requests:

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from idmx_milter.flights import Flights, Memo
@@ -16,12 +18,14 @@ from idmx_milter.postfix import names, unseen
 from idmx_milter.postfix.syntax import Service
 from idmx_milter.postfix.view import View
 from idmx_milter.protocol.domain import Domain
+from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.text import inert
 
 log = logging.getLogger(__name__)
 
 PATIENCE = 5
 _RECHECK = 10  # an earlier milter can change without any file of Postfix changing
+_ROUTE_MEMO = 1
 
 
 @dataclass
@@ -34,47 +38,50 @@ class Result:
     refusal: Recipient | None = None  # set only if every recipient was rejected
 
 
+@dataclass(frozen=True)
+class _Callers:
+    """The smtpd services that may have taken a submission."""
+
+    clear: bool  # none of them has a step that we cannot see
+    rewriting: list[Service]
+
+
 class Direct:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._checks: Flights[tuple[View, int | None], list[Service]] = Flights()
-        self._clear: Memo[tuple[View, int | None], list[Service]] = Memo()
+        self._checks: Flights[tuple[View, int | None], _Callers] = Flights()
+        self._callers: Memo[tuple[View, int | None], _Callers] = Memo()
+        self._routed_since: Memo[Domain, float] = Memo()
 
-    def is_candidate(self, submission: Submission) -> bool:
-        """Any thread may ask."""
-        config, view = self._engine.config, self._engine.discovery.watcher.view
-        return (
-            config.outbound.direct
-            and any(target.mailer == names.TRANSPORT for target in submission.targets)
-            and submission.sender.is_plain
-            and (self._clear.get((view, submission.server_port)) != [] or not view.is_current())
-        )
+    def plan_at_once(self, submission: Submission) -> bool:
+        """Like `plan`, from memory and in any thread. Returns False if it takes `plan`."""
+        if not (domains := self._candidates(submission)):
+            return True
+        view = self._engine.discovery.watcher.view
+        callers = self._callers.get((view, submission.server_port))
+        if callers is None or not view.is_current():
+            return False
+        if callers.clear:
+            since = {domain: self._routed_since.get(domain) or 0 for domain in domains}
+            if callers.rewriting or not all(since.values()):
+                return False
+            submission.direct = dict(self._choose(submission, view, since).values())
+        return True
 
     async def plan(self, submission: Submission) -> None:
         """Fills `submission.direct`."""
-        view = await self._engine.discovery.watcher.current()
+        discovery = self._engine.discovery
+        view = await discovery.watcher.current()
+        callers = await self._check_callers(view, submission.server_port)
+        if not callers.clear:
+            return
+        since = {d: discovery.routed_since(d) or math.inf for d in self._candidates(submission)}
+        for domain, moment in since.items():
+            self._routed_since.set(domain, moment, _ROUTE_MEMO)
+        chosen = self._choose(submission, view, since)
         sender = Address.parse(submission.sender.bare).mailbox
-        if submission.sender.bare and not (sender and sender.domain in self._engine.config.signing):
-            return
-        if not (services := await self._clear_services(view, submission.server_port)):
-            return
-        # Postfix delivers once to addresses that differ only in case.
-        spellings: dict[str, list[Target]] = defaultdict(list)
-        for target in submission.targets:
-            spellings[Address.parse(target.path.bare).name.lower()].append(target)
-        ready = {
-            d
-            for d in {target.domain for target in submission.targets}
-            if d and self._is_ready(d, view)
-        }
-        chosen = {}
-        for targets in spellings.values():
-            address = Address.parse(targets[0].path.bare)
-            simple = all(t.mailer == names.TRANSPORT and t.path.is_plain for t in targets)
-            if simple and address.mailbox and address.mailbox.domain in ready:
-                chosen[address.mailbox] = (address, [target.path for target in targets])
-        for service in services:
-            if chosen and unseen.may_rewrite(view, service):
+        for service in callers.rewriting:
+            if chosen:
                 rewritten = await asyncio.to_thread(
                     unseen.rewritten_addresses, view, service, sender, list(chosen)
                 )
@@ -126,26 +133,49 @@ class Direct:
                 )
             self._engine.confirm(result.mail, report, list(heard))
 
-    def _is_ready(self, domain: Domain, view: View) -> bool:
+    def _candidates(self, submission: Submission) -> set[Domain]:
+        config, sender = self._engine.config, submission.sender
+        domains = {t.domain for t in submission.targets if t.domain and t.mailer == names.TRANSPORT}
+        if not (domains and config.outbound.direct and sender.is_plain):
+            return set()
+        mailbox = Address.parse(sender.bare).mailbox
+        can_sign = not sender.bare or (mailbox and mailbox.domain in config.signing)
+        return domains if can_sign else set()
+
+    def _choose(
+        self, submission: Submission, view: View, routed_since: Mapping[Domain, float]
+    ) -> dict[Mailbox, tuple[Address, list[Path]]]:
+        ready = {d for d, since in routed_since.items() if self._is_ready(d, since, view)}
+        # Postfix delivers once to addresses that differ only in case.
+        spellings: dict[str, list[tuple[Address, Target]]] = defaultdict(list)
+        for target in submission.targets:
+            address = Address.parse(target.path.bare)
+            spellings[address.name.lower()].append((address, target))
+        chosen = {}
+        for same in spellings.values():
+            address = same[0][0]
+            simple = all(t.mailer == names.TRANSPORT and t.path.is_plain for _, t in same)
+            if simple and address.mailbox and address.mailbox.domain in ready:
+                chosen[address.mailbox] = (address, [target.path for _, target in same])
+        return chosen
+
+    def _is_ready(self, domain: Domain, routed_since: float, view: View) -> bool:
         """Whether a held recipient is sure to reach the transport, and an answer likely soon."""
-        engine = self._engine
-        since = engine.discovery.routed_since(domain)
-        if since is None or engine.pacing.is_slow(domain):
+        outbound = self._engine.config.outbound
+        if self._engine.pacing.is_slow(domain) or not outbound.rollout.sends(domain):
             return False
         # The queue manager may still hold an answer from before the last change.
-        changed = max(since, view.changed_at, view.policy_changed_at())
-        outbound = engine.config.outbound
-        return outbound.rollout.sends(domain) and time.time() - changed >= outbound.route_settle
+        changed = max(routed_since, view.changed_at, view.policy_changed_at())
+        return time.time() - changed >= outbound.route_settle
 
-    async def _clear_services(self, view: View, port: int | None) -> list[Service]:
-        """The services that may be calling, if none of them has a step that we cannot see."""
-
-        def check() -> list[Service]:
+    async def _check_callers(self, view: View, port: int | None) -> _Callers:
+        def check() -> _Callers:
             services = unseen.submission_services(view.settings, port)
             blocked = any(next(unseen.unseen_steps(view, service), None) for service in services)
-            return [] if blocked else services
+            rewriting = [service for service in services if unseen.may_rewrite(view, service)]
+            return _Callers(bool(services) and not blocked, rewriting)
 
-        if (services := self._clear.get((view, port))) is None:
-            services = await self._checks.join((view, port), lambda: asyncio.to_thread(check))
-            self._clear.set((view, port), services, _RECHECK)
-        return services
+        if (callers := self._callers.get((view, port))) is None:
+            callers = await self._checks.join((view, port), lambda: asyncio.to_thread(check))
+            self._callers.set((view, port), callers, _RECHECK)
+        return callers

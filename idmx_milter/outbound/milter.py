@@ -30,6 +30,7 @@ _PROTOCOL = (
     milter.P_NOHELO
     | milter.P_NOUNKNOWN
     | milter.P_NR_CONN
+    | milter.P_NR_RCPT
     | milter.P_NR_HDR
     | milter.P_NR_EOH
     | milter.P_NR_BODY
@@ -42,6 +43,7 @@ _MACROS = {
     milter.M_ENVFROM: "{auth_type} {mail_mailer}",
     milter.M_ENVRCPT: "{rcpt_mailer}",
     milter.M_DATA: "i",
+    **dict.fromkeys((milter.M_HELO, milter.M_EOH, milter.M_EOM), ""),  # or each header brings some
 }
 
 
@@ -65,7 +67,7 @@ class Milter:
 
     def start(self, socket: FilePath, ended: Callable[[], None]) -> None:
         for stage in ("connect", "envfrom", "envrcpt", "header", "eoh", "body", "eom", "abort"):
-            silent = stage in ("connect", "header", "eoh", "body")
+            silent = stage in ("connect", "envrcpt", "header", "eoh", "body")
             getattr(milter, f"set_{stage}_callback")(_guarded(getattr(self, f"_{stage}"), silent))
         milter.set_exception_policy(milter.ACCEPT)
         milter.set_flags(_ACTIONS)
@@ -124,23 +126,24 @@ class Milter:
     def _envrcpt(self, context: Context, *arguments: bytes) -> int:
         path = _path(arguments)
         target = Target(path, domain_of(path.bare), context.getsymval("{rcpt_mailer}") or None)
-        context.getpriv().submission.targets.append(target)
-        if target.domain and self.scout.must_look_up(target):
-            self._loop.call_soon_threadsafe(self.scout.start, target.domain)
-        return int(milter.CONTINUE)
+        if submission := context.getpriv().submission:
+            submission.targets.append(target)
+        return int(milter.NOREPLY)
 
     def _data(self, context: Context) -> int:
-        submission: Submission = context.getpriv().submission
+        submission: Submission | None = context.getpriv().submission
+        if submission is None:
+            return int(milter.ACCEPT)
         submission.queue_id = context.getsymval("i") or ""
         if submission.authenticated and submission.client:
             note = self._engine.ledger.note_authenticated
             self._loop.call_soon_threadsafe(note, submission.queue_id, submission.client)
         looking = any(map(self.scout.must_look_up, submission.targets))
-        candidate = self._direct.is_candidate(submission)
+        planning = not self._direct.plan_at_once(submission)
         if not looking:
             self.scout.count_smtp(submission, set())
-        if looking or candidate:
-            self._wait(self._prepare(submission, looking, candidate), scout.DISCOVERY_WAIT + 1)
+        if looking or planning:
+            self._wait(self._prepare(submission, looking, planning), scout.DISCOVERY_WAIT + 1)
         if not submission.direct:
             return int(milter.ACCEPT)  # its body need not pass through here
         submission.content = Content(self._engine.config.outbound_dir)
@@ -148,10 +151,10 @@ class Milter:
         submission.content.feed(submission.received_field(hostname))
         return int(milter.CONTINUE)
 
-    async def _prepare(self, submission: Submission, looking: bool, candidate: bool) -> None:
+    async def _prepare(self, submission: Submission, looking: bool, planning: bool) -> None:
         if looking:
             await self.scout.prepare(submission)
-        if candidate:
+        if planning:
             await self._direct.plan(submission)
 
     def _header(self, context: Context, name: str, value: bytes) -> int:

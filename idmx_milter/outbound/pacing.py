@@ -40,9 +40,9 @@ class Pacing:
         self._down: Memo[Peer, str] = Memo()
 
     def is_slow(self, domain: Domain) -> bool:
-        """Whether a person who has pressed Send would wait in vain."""
+        """Whether a person who has pressed Send would wait in vain. Any thread may ask."""
         load = self._loads.get(domain)
-        return load is not None and (load.slots.locked() or load.stalls_in <= 0)
+        return load is not None and (load.users >= MAX_IN_FLIGHT or load.stalls_in <= 0)
 
     @contextlib.asynccontextmanager
     async def slot(self, domain: Domain) -> AsyncIterator[Load]:

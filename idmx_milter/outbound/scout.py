@@ -51,16 +51,16 @@ class Scout:
             and not self._engine.config.outbound.rollout.exclusion(domain)
         )
 
-    def start(self, domain: Domain) -> "asyncio.Task[Decision | None] | None":
+    def _start(self, domain: Domain) -> "asyncio.Task[Decision | None] | None":
         if domain not in self._lookups.tasks and len(self._lookups.tasks) >= _MAX_LOOKUPS:
             return None
         return self._lookups.start(domain, lambda: self._look_up(domain))
 
     async def prepare(self, submission: Submission) -> None:
-        """Waits for the lookups that `start` began, then counts the submission."""
+        """Looks its new domains up and waits a little for them, then counts the submission."""
         domains = {t.domain for t in submission.targets if t.domain and self.must_look_up(t)}
         routed = {domain for domain in domains if self._discovery.routed_since(domain)}
-        lookups = {domain: task for domain in domains - routed if (task := self.start(domain))}
+        lookups = {domain: task for domain in domains - routed if (task := self._start(domain))}
         deadline = time.monotonic() + DISCOVERY_WAIT
         awaited = [domain for domain in lookups if not self._slow.get(domain)]
         if submission.client is None and awaited:

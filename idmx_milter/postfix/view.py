@@ -31,7 +31,7 @@ class View:
 
     def __init__(self, postfix: Postfix) -> None:
         self.postfix = postfix
-        self._files = [str(postfix.config_dir / name) for name in ("main.cf", "master.cf")]
+        self._files = [postfix.config_dir / name for name in ("main.cf", "master.cf")]
         self._stamps = self._stamp()  # before reading, so that no change can slip between
         self.settings = settings = postfix.settings()
         self.routing = settings.seen_by(settings.service(settings["rewrite_service_name"]))
@@ -43,6 +43,7 @@ class View:
         self._files += dict.fromkeys(filter(None, map(_file_of, entries)))
         self._stamps += self._stamp()[2:]
         self.changed_at = max(self._stamps) / 1e9
+        self._policy_socket = settings.queue_directory / names.POLICY_SOCKET
         self.networks = Networks(settings.items("mynetworks"), self.lookup)
 
     def is_current(self) -> bool:
@@ -53,7 +54,7 @@ class View:
 
     def policy_changed_at(self) -> float:
         """The policy daemon touches its socket when it starts and when it reloads."""
-        return _changed_ns(f"{self.settings['queue_directory']}/{names.POLICY_SOCKET}") / 1e9
+        return _changed_ns(self._policy_socket) / 1e9
 
     @cached_property
     def postfix_uid(self) -> int:
@@ -137,9 +138,9 @@ class Watcher:
         return self.view
 
 
-def _changed_ns(file: str) -> int:
+def _changed_ns(file: Path) -> int:
     try:
-        return Path(file).stat().st_ctime_ns
+        return file.stat().st_ctime_ns
     except OSError:
         return 0
 
@@ -154,9 +155,10 @@ def _may_exist(program: str) -> bool:
     return True
 
 
-def _file_of(entry: str) -> str | None:
+def _file_of(entry: str) -> Path | None:
     kind, _, name = entry.lstrip("!").removeprefix("proxy:").rpartition(":")
-    return name + _SUFFIXES.get(kind, "") if name.startswith("/") and ":" not in kind else None
+    is_file = name.startswith("/") and ":" not in kind
+    return Path(name + _SUFFIXES.get(kind, "")) if is_file else None
 
 
 def _addresses(

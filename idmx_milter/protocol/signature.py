@@ -1,6 +1,7 @@
 """Signing and verifying requests (RFC 9421; signing §2, §3, §7)."""
 
 import base64
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,31 +97,48 @@ class Claim:
             raise SignatureError(f"{self.key_id.domain} cannot sign for {sender.domain}")
 
 
+@dataclass(frozen=True, slots=True)
+class _Input:
+    """The member of Signature-Input that is IDMX's."""
+
+    label: str
+    key_id: KeyId
+    created: int
+    covered: dict[str, tuple[str, dict[str, Any]]]  # name and parameters, by identifier
+    serialised: str
+
+
 def read_claim(request: RequestHead, now: float) -> Claim:
     """The request's IDMX signature, checked as far as is possible without key and body."""
-    label, components, parameters = _select(_dictionary(request, "signature-input"))
+    try:
+        signed = _read_input(request.field("signature-input"))
+        if (offset := abs(signed.created - int(now))) > MAX_CLOCK_SKEW:
+            raise SignatureError(f"created is {offset} seconds off the clock here")
+        signatures = _dictionary("signature", request.field("signature"))
+        signature, _ = signatures.get(signed.label, (None, None))
+        if type(signature) is not bytes:
+            raise SignatureError("the Signature field has no byte sequence under that label")
+        base = _base(_component_lines(request, signed), signed.serialised)
+        return Claim(signed.key_id, parse_digest(request.field("content-digest")), base, signature)
+    except ValueError as error:
+        raise SignatureError(inert(str(error))) from None
+
+
+@functools.lru_cache(4)  # a busy sender repeats the field for a second, and it is costly to parse
+def _read_input(field: str) -> _Input:
+    label, components, parameters = _select(_dictionary("signature-input", field))
     created, keyid, algorithm = (parameters.get(name) for name in ("created", "keyid", "alg"))
     # Exact types: a Token equals the same string, and a bare parameter is True, an int.
     if type(created) is not int or type(keyid) is not str:
         raise SignatureError("the signature needs an integer created and a string keyid")
     if type(algorithm) is not str or algorithm != "ed25519":
         raise SignatureError('the signature needs alg="ed25519"')
-    if abs(created - int(now)) > MAX_CLOCK_SKEW:
-        raise SignatureError(f"created is {abs(created - int(now))} seconds off the clock here")
-    signature, _ = _dictionary(request, "signature").get(label, (None, None))
-    if type(signature) is not bytes:
-        raise SignatureError("the Signature field has no byte sequence under that label")
-    lines = _component_lines(request, components)
-    try:
-        base = _base(lines, http_sf.ser([(components, parameters)]))
-        sha256 = parse_digest(request.field("content-digest"))
-        return Claim(KeyId.parse(keyid), sha256, base, signature)
-    except ValueError as error:
-        raise SignatureError(inert(str(error))) from None
+    covered, serialised = _by_identifier(components), http_sf.ser([(components, parameters)])
+    return _Input(label, KeyId.parse(keyid), created, covered, serialised)
 
 
-def _dictionary(request: RequestHead, name: str) -> dict[str, Any]:
-    if not (value := request.field(name)):
+def _dictionary(name: str, value: str) -> dict[str, Any]:
+    if not value:
         raise SignatureError(f"the request has no {name} field")
     try:
         members: Any = http_sf.parse(value.encode("latin-1"), tltype="dictionary")
@@ -140,21 +158,27 @@ def _select(inputs: dict[str, Any]) -> tuple[str, list[Any], dict[str, Any]]:
     return tagged[0]
 
 
-def _component_lines(request: RequestHead, components: list[Any]) -> dict[str, str]:
-    available = Components(request)
-    lines: dict[str, str] = {}
+def _by_identifier(components: list[Any]) -> dict[str, tuple[str, dict[str, Any]]]:
+    covered = {}
     for name, parameters in components:
         if type(name) is not str:
             raise SignatureError("a covered component is not a string")
         identifier = http_sf.ser((name, parameters))
-        if identifier in lines:
-            raise SignatureError(f"{inert(identifier)} is covered twice")
+        if identifier in covered:
+            raise SignatureError(f"{inert(identifier, 100)} is covered twice")
+        covered[identifier] = name, parameters
+    if missing := [name for name in COVERED if f'"{name}"' not in covered]:
+        raise SignatureError(f"the signature must cover {', '.join(missing)}")
+    return covered
+
+
+def _component_lines(request: RequestHead, signed: _Input) -> dict[str, str]:
+    available, lines = Components(request), {}
+    for identifier, (name, parameters) in signed.covered.items():
         try:
             lines[identifier] = available.value(name, parameters)
         except ValueError as error:
-            raise SignatureError(inert(f"cannot cover {identifier}: {error}")) from None
-    if missing := [name for name in COVERED if f'"{name}"' not in lines]:
-        raise SignatureError(f"the signature must cover {', '.join(missing)}")
+            raise SignatureError(f"cannot cover {identifier}: {error}") from None
     return lines
 
 

@@ -1,7 +1,7 @@
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 BUILD_PACKAGES := python3-venv python3-dev gcc libc6-dev libmilter-dev
-LAB_PACKAGES := postfix postfix-lmdb opendkim nsd iproute2 netbase
+LAB_PACKAGES := postfix postfix-lmdb opendkim nsd iproute2 netbase e2fsprogs
 TEST_PACKAGES := git redis-server nginx-light postsrsd sasl2-bin libsasl2-modules
 
 .PHONY: demo test lint lock lab

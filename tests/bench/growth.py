@@ -1,4 +1,4 @@
-"""The rows on what the product costs as its stores grow, and on its memory."""
+"""The rows on what the product costs as its stores and backlogs grow, and on its memory."""
 
 import contextlib
 import time
@@ -7,9 +7,10 @@ from idmx_milter.config.load import load_config
 from idmx_milter.database import open_durable
 from idmx_milter.discovery import store
 from idmx_milter.inbound import sqlite_store
+from idmx_milter.outbound.pacing import MAX_IN_FLIGHT
 from idmx_milter.postfix import names
 from tests.bench.results import Figure, Result
-from tests.bench.rig import MILTER, NEAR, Sample, patience, submit
+from tests.bench.rig import MILTER, NEAR, TRANSPORT, Sample, patience, submit
 from tests.bench.speed import alternate, figures, throughput
 from tests.lab import answers, wait_for
 
@@ -74,19 +75,20 @@ def held(rig, plan):
     busy = rig.lab.receiver(
         "busy.test", answers.problem(429, "rate_limited", {"retry-after": "3600"})
     )
-    step, routes, holding = plan.scaled(1000), {}, {}
-    for total in (step, 10 * step):
-        sender, label = rig.new_sender(MILTER), f"{total:,} held"
-        routes[label] = rig.route(MILTER, NEAR, sender)
+    step, routes = plan.scaled(200), {}
+    totals = [times * max(step * plan.rounds, plan.scaled(1000)) for times in (1, 10)]
+    for total in totals:
+        sender = rig.new_sender(MILTER)
+        routes[f"{total:,} held"] = rig.route(MILTER, NEAR, sender)
         sender.cli("discover", busy.domain)
-        if total > step:
-            _hold(rig, sender, busy, total - step)
-        holding[label] = [_hold(rig, sender, busy, step)]
+        if before_timing := total - step * plan.rounds:
+            _hold(rig, sender, busy, before_timing)
+    holding = alternate(routes, plan.rounds, lambda route: _hold(rig, route.sender, busy, step))
     few, many = _cpu(holding, _SENDING)
     yield Result("Sender's CPU to hold a message", many, few, at_most=FLAT)
     few, many = _cpu(throughput(rig, routes, plan.rounds, plan.scaled(600)), _SENDING)
     yield Result("Sender's CPU to deliver a message", many, few, at_most=FLAT)
-    for route, total in zip(routes.values(), (step, 10 * step), strict=True):
+    for route, total in zip(routes.values(), totals, strict=True):
         reasons = [to["delay_reason"] for m in route.sender.queue() for to in m["recipients"]]
         assert sum("rate_limited" in reason for reason in reasons) == len(reasons) == total
         route.sender.stop()
@@ -104,6 +106,27 @@ def _hold(rig, sender, busy, count):
     return Sample(
         elapsed / count, {name: (after[name] - before[name]) / count for name in _SENDING}
     )
+
+
+def stalled(rig, plan):
+    """mail to a healthy domain while 1,000 messages wait for a stalled one"""
+    silent, count = rig.lab.receiver("stalled.test", answers.hang), plan.scaled(1000)
+    sender = rig.new_sender(TRANSPORT)
+    route = rig.route(TRANSPORT, NEAR, sender)
+    sender.cli("discover", silent.domain)
+    submit(sender, silent.domain, count)
+    taken = []
+
+    def backlog_is_deferred():
+        taken.append(1000 * rig.one(route).elapsed)
+        return len(list((sender.queue_dir / "active").iterdir())) <= MAX_IN_FLIGHT
+
+    wait_for(backlog_is_deferred, f"{count} deferrals", patience(count))
+    assert len(sender.queue()) == count
+    sender.milter.kill()  # it would wait for the stalled requests
+    sender.stop()
+    slowest = Figure(f"slowest of {len(taken)}", [max(taken)], " ms")
+    yield Result(f"One message beside {count:,} for a stalled domain", slowest, at_most=1000)
 
 
 def records(rig, plan):

@@ -1,6 +1,7 @@
 """The hosts of the benchmark, and one timed and verified run between two of them."""
 
 import os
+import subprocess
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,6 +65,9 @@ class Rig:
         self.verified = 0
         self._senders = {}
         lab.dns.negative_ttl = 300
+        # On ext4 each host gets block groups of its own, so that the queue files which one has
+        # deleted do not slow the others. Other file systems refuse the flag.
+        subprocess.run(["chattr", "+T", lab.directory], capture_output=True)
 
     @cached_property
     def receiver(self):

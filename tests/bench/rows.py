@@ -8,14 +8,14 @@ ROWS = {
     row.__name__: row
     for row in (
         *(speed.latency, speed.distant, speed.loopback, speed.legacy, speed.large),
-        *(growth.policy, growth.held, growth.records, growth.memory),
+        *(growth.policy, growth.held, growth.stalled, growth.records, growth.memory),
     )
 }
 
 
 @dataclass(frozen=True)
 class Plan:
-    rounds: int = 3
+    rounds: int = 5
     scale: float = 1
 
     def scaled(self, amount):

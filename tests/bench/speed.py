@@ -53,7 +53,7 @@ def latency(rig, plan):
         return rig.one(route)
 
     routes = _routes(rig, FAR, SMTP, REUSE, *DOORS)
-    took = times(alternate(routes, 3 * plan.rounds, rig.one))
+    took = times(alternate(routes, 2 * plan.rounds, rig.one))
     work = "One message, 50 ms round trip"
     for door in DOORS:
         yield Result(work, took[door], took[SMTP], at_most=0.25)

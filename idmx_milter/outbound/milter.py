@@ -25,11 +25,12 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Context = Any  # milter's context object
 
-# Postfix skips these stages or does not wait for a reply to them.
+# Postfix skips these stages or does not wait for a reply to them. It first waits at DATA.
 _PROTOCOL = (
     milter.P_NOHELO
     | milter.P_NOUNKNOWN
     | milter.P_NR_CONN
+    | milter.P_NR_MAIL
     | milter.P_NR_RCPT
     | milter.P_NR_HDR
     | milter.P_NR_EOH
@@ -67,7 +68,7 @@ class Milter:
 
     def start(self, socket: FilePath, ended: Callable[[], None]) -> None:
         for stage in ("connect", "envfrom", "envrcpt", "header", "eoh", "body", "eom", "abort"):
-            silent = stage in ("connect", "envrcpt", "header", "eoh", "body")
+            silent = stage not in ("eom", "abort")
             getattr(milter, f"set_{stage}_callback")(_guarded(getattr(self, f"_{stage}"), silent))
         milter.set_exception_policy(milter.ACCEPT)
         milter.set_flags(_ACTIONS)
@@ -106,28 +107,32 @@ class Milter:
 
     def _envfrom(self, context: Context, *arguments: bytes) -> int:
         connection: _Connection = context.getpriv()
-        connection.submission = None
-        config, sender = self._engine.config, _path(arguments)
+        connection.submission = self._submission(context, connection, _path(arguments))
+        return int(milter.NOREPLY)
+
+    def _submission(
+        self, context: Context, connection: _Connection, sender: Path
+    ) -> Submission | None:
+        """None for mail that is not ours to look at."""
+        config = self._engine.config
         if not self.accepting or config.outbound.rollout.mode == "off":
-            return int(milter.ACCEPT)
+            return None
         # For `sendmail` mail Postfix makes up a client at port 0, and resolves no address.
         local = connection.client_port == 0 and not context.getsymval("{mail_mailer}")
         authenticated = bool(context.getsymval("{auth_type}"))
         if not (local or authenticated):
             networks = self._engine.discovery.watcher.view.networks
             if networks.needs_lookups and domain_of(sender.bare) not in config.signing:
-                return int(milter.ACCEPT)  # spam is not worth a postmap
+                return None  # spam is not worth a postmap
             if not networks.trusts(connection.client):
-                return int(milter.ACCEPT)
+                return None
         client = None if local else connection.client
-        connection.submission = Submission(sender, client, connection.server_port, authenticated)
-        return int(milter.CONTINUE)
+        return Submission(sender, client, connection.server_port, authenticated)
 
     def _envrcpt(self, context: Context, *arguments: bytes) -> int:
-        path = _path(arguments)
-        target = Target(path, domain_of(path.bare), context.getsymval("{rcpt_mailer}") or None)
         if submission := context.getpriv().submission:
-            submission.targets.append(target)
+            path, mailer = _path(arguments), context.getsymval("{rcpt_mailer}") or None
+            submission.targets.append(Target(path, domain_of(path.bare), mailer))
         return int(milter.NOREPLY)
 
     def _data(self, context: Context) -> int:

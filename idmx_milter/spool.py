@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CHUNK = 256 * 1024
+_LARGEST_IN_MEMORY = 64 * 1024
 
 
 class Spool:
@@ -28,7 +29,7 @@ class Spool:
         self.size += len(data)
         if self._descriptor is None:
             self._memory += data
-            if self.size <= CHUNK:
+            if self.size <= _LARGEST_IN_MEMORY:
                 return
             with tempfile.TemporaryFile(dir=self._directory, buffering=0) as file:
                 self._descriptor = os.dup(file.fileno())

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _serve(config: Config) -> None:
     # granian's allocator reads this as it loads. Without it, it keeps the buffers of past uploads.
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "background_thread:true,dirty_decay_ms:200")
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:0")
     from idmx_milter.inbound.bridge import Bridge, inbound_of, open_store
 
     inbound_of(config)

@@ -19,8 +19,8 @@ MAX_HEADER_BLOCK = 32 * 1024
 
 _HTTP2 = HTTP2Settings(
     # Each upload may have a window's worth in memory, and moves one window in a round trip.
-    # This size keeps twenty large uploads within 150 MiB.
-    initial_stream_window_size=3 * 1024 * 1024,
+    # This size moves 25 MiB in eight, and keeps twenty large uploads within 150 MiB.
+    initial_stream_window_size=3328 * 1024,
     initial_connection_window_size=8 * 1024 * 1024,
     max_frame_size=64 * 1024,
     max_concurrent_streams=100,

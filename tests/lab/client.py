@@ -117,7 +117,7 @@ class Connection:
         data, response = memoryview(data), self._responses[stream]
         while not response.ended:
             window = self._h2.local_flow_control_window(stream)
-            room = min(window, self._h2.max_outbound_frame_size)
+            room = min(window, 16384)  # the frames of most clients, which cost the most memory
             if data and not room:
                 self._read()
                 continue

@@ -1,12 +1,13 @@
 """The milter delivers only what it can see whole, and holds the rest."""
 
+import smtplib
 import time
 
 import pytest
 
-from tests.lab import filters
+from tests.lab import answers, compose, filters, new_tag
 from tests.lab.filters import start_milter
-from tests.lab.scene import FALLBACK, MILTER, TRANSPORT
+from tests.lab.scene import FALLBACK, MILTER, SMTP, TRANSPORT
 
 ADD_HEADER = b"hX-Other\0yes"
 
@@ -80,6 +81,52 @@ def test_a_port_that_postscreen_shares_is_judged_by_both_services(scene, host, p
         "127.0.0.1:2526 inet n - y - - smtpd",
     ):
         assert not list(scene.copies(host.send(f"bob@{peer}", port=2526)))
+
+
+def test_a_port_that_xclient_can_fake_does_not_hide_its_service(scene, host, peer):
+    options = "-o smtpd_authorized_xclient_hosts=127.0.0.1 -o smtpd_helo_restrictions=static:HOLD"
+    with scene.changed(f"{host.address}:2527 inet n - y - - smtpd {options}"):
+        with host.smtp(port=2527) as client:
+            client.ehlo()
+            assert client.docmd("XCLIENT DESTPORT=25")[0] == 220
+            client.ehlo()
+            client.sendmail(
+                "alice@a.test", f"bob@{peer}", compose("alice@a.test", tag := new_tag())
+            )
+        assert not list(scene.copies(tag))
+        assert [message["queue_name"] for message in host.queue()] == ["hold"]
+
+
+def test_a_relocation_that_smtpd_has_not_yet_seen_is_obeyed(scene, host, peer):
+    moved = f"moved@{peer}"
+    with scene.changed(relocated_maps=host.table("relocated", "")), host.smtp() as client:
+        client.sendmail("alice@a.test", moved, compose("alice@a.test", tag := new_tag()))
+        assert scene.ways(tag) == {moved: MILTER}
+        client.mail("alice@a.test")
+        assert client.rcpt(moved)[0] == 250
+        host.table("relocated", f"{moved} elsewhere.test")
+        scene.mx.wait_for_mail(host.send("bob@plain.test"))  # ousts the queue manager's last lookup
+        assert client.data(compose("alice@a.test", tag := new_tag()))[0] == 250
+        assert moved not in scene.ways(tag)
+        host.wait_for_log(moved, "status=bounced", "elsewhere.test")
+
+
+def test_nothing_carries_over_between_the_messages_of_one_session(scene, host, peer):
+    def send(*recipients):
+        client.sendmail("alice@a.test", recipients, compose("alice@a.test", tag := new_tag()))
+        return scene.ways(tag)
+
+    with host.smtp() as client:
+        assert send("bob@plain.test") == {"bob@plain.test": SMTP}
+        assert send(f"bob@{peer}") == {f"bob@{peer}": MILTER}
+        client.mail("alice@a.test")
+        assert client.rcpt(f"abandoned@{peer}")[0] == 250
+        client.rset()
+        assert send("nobody@a.test", f"carol@{peer}") == {f"carol@{peer}": MILTER}
+        rejecting = scene.answering(answers.each("rejected", "recipient_not_found"))
+        with rejecting, pytest.raises(smtplib.SMTPDataError, match=r"5\.1\.1"):
+            send(f"unknown@{peer}")
+        assert send(f"dave@{peer}") == {f"dave@{peer}": MILTER}
 
 
 def test_two_spellings_of_a_recipient_get_one_copy(scene, host, peer):

@@ -117,8 +117,8 @@ def test_the_watchdog_replaces_a_frozen_policy_daemon(machine, peer):
     machine.wait_for_mail(machine.send("alice@example.org", by="sendmail"))
     wait_for(lambda: machine.unit("policy", "MainPID") not in (frozen, "0"), "a new daemon")
     assert "Watchdog timeout" in machine.sh("journalctl -u postfix-idmx-policy")
-    machine.sh("systemctl start postfix-idmx-policy; postqueue -f")
-    assert [mail.by_idmx for mail in peer.wait_for_mail(tag)] == [True]
+    # Nobody flushes the queue. Postfix reuses the failed lookup for 30 seconds.
+    assert [mail.by_idmx for mail in peer.wait_for_mail(tag, timeout=150)] == [True]
 
 
 def test_the_units_allow_sendmail_injection_postlogd_and_metrics(machine, peer):

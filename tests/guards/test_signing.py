@@ -88,8 +88,7 @@ def test_a_command_that_forwards_does_not_make_outside_mail_ours(scene, host, pe
 def test_requeueing_does_not_make_outside_mail_ours(scene, host, peer):
     with scene.changed(smtpd_helo_restrictions="static:HOLD"):
         tag = host.send("fwd@a.test", source=OUTSIDE)
-        host.tool("postsuper", "-r", "ALL", "hold")
-        host.tool("postkick", "public", "pickup", "W")
+        host.requeue("ALL", "hold")
         assert scene.ways(tag) == {f"bob@{peer}": FALLBACK}
 
 

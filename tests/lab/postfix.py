@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import smtplib
+import subprocess
 import time
 from pathlib import Path
 
@@ -158,6 +159,12 @@ class PostfixServer:
         recipients = [to] if isinstance(to, str) else to
         command = ["sendmail", "-C", self.config_dir, "-i", "-f", sender or "<>", *options]
         run(*command, "--", *recipients, input=message.replace(b"\r\n", b"\n"))
+
+    def requeue(self, *which):
+        """`postsuper -r`, without the wait for pickup's next round."""
+        self.tool("postsuper", "-r", *which)
+        # On a busy machine postkick can report a failure although pickup has woken.
+        subprocess.run(["postkick", "-c", self.config_dir, "public", "pickup", "W"])
 
     def send(self, to, body=b"Hello.\r\n", headers=b"", sender=None, by="submit", **options):
         """Composes a message, hands it to `submit` or `sendmail`, and returns its tag."""

@@ -32,11 +32,6 @@ def on_hold(sender, address):
     return queue_id
 
 
-def requeue(sender, queue_id):
-    sender.tool("postsuper", "-r", queue_id)
-    sender.tool("postkick", "public", "pickup", "W")
-
-
 def strip_received(sender):
     sender.postconf(header_checks=sender.table("checks", "/^Received:/ IGNORE", "regexp"))
     sender.reload_postfix()
@@ -47,7 +42,7 @@ def test_a_requeued_message_repeats_its_request(sender, routed, mx, door):
     tag = sender.send(f"bob@{receiver.domain}")
     for _ in range(2):
         queue_id = on_hold(sender, f"bob@{receiver.domain}")
-        requeue(sender, queue_id)
+        sender.requeue(queue_id)
         wait_for(lambda old=queue_id: [row["queue_id"] for row in held(sender)] not in ([], [old]))
     receiver.answers = [accept]
     sender.drain()
@@ -64,7 +59,7 @@ def test_requeuing_does_not_bring_a_message_back_from_smtp(lab, sender, routed, 
     queue_id = sender.wait_for_deferral(f"bob@{receiver.domain}", "dead.test")["queue_id"]
     receiver.capabilities = capabilities()
     lab.dns.set(receiver.domain, "MX", f"10 {mx.hostname}.")
-    requeue(sender, queue_id)
+    sender.requeue(queue_id)
     sender.drain()
     assert len(mx.wait_for_mail(tag)) == 1
     assert receiver.posts == []

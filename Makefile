@@ -28,8 +28,10 @@ lock:
 	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
 		pyproject.toml --extra dev -c requirements.lock -o requirements-dev.lock
 
+# The lab starts the product hundreds of times, and under sudo it writes no bytecode.
 lab: .venv/installed
 	@scripts/install-packages $(LAB_PACKAGES)
+	@$(BIN)/python -m compileall -q idmx_milter policy_service
 
 .venv/installed: requirements-dev.lock pyproject.toml
 	@scripts/install-packages $(BUILD_PACKAGES)

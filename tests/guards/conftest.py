@@ -26,7 +26,6 @@ def old(scene):
 
 
 @pytest.fixture
-def domain(scene, peer):
-    """`peer`, routed again after whatever the last test did."""
-    scene.wait_for_route(peer)
-    return peer
+def domain(scene):
+    """For a test that may end its route. A used one could still be listed while it is withdrawn."""
+    return scene.routed_domain()

@@ -68,8 +68,7 @@ def test_a_table_listed_after_ours_wins_too(scene, host, domain):
 
 
 @pytest.mark.parametrize("rule", ["transport_maps", "relayhost"])
-def test_a_pending_delivery_follows_a_new_rule(scene, host, rule):
-    domain = scene.routed_domain()
+def test_a_pending_delivery_follows_a_new_rule(scene, host, domain, rule):
     with scene.answering(answers.problem(503, "temporary_failure")):
         tag = host.send(f"bob@{domain}")
         host.wait_for_deferral(f"bob@{domain}")

@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 PATIENCE = 5
 _RECHECK = 10  # an earlier milter can change without any file of Postfix changing
-_ROUTE_MEMO = 1
+_ROUTE_MEMO = 1  # only the event loop may read the routes, so other threads get a recent copy
+_NOT_ROUTED = math.inf  # as the start of a route, it never settles
 
 
 @dataclass
@@ -61,11 +62,12 @@ class Direct:
         callers = self._callers.get((view, submission.server_port))
         if callers is None or not view.is_current():
             return False
-        if callers.clear:
-            since = {domain: self._routed_since.get(domain) or 0 for domain in domains}
-            if callers.rewriting or not all(since.values()):
-                return False
-            submission.direct = dict(self._choose(submission, view, since).values())
+        if not callers.clear:
+            return True
+        since = {d: moment for d in domains if (moment := self._routed_since.get(d))}
+        if callers.rewriting or since.keys() != domains:
+            return False
+        submission.direct = dict(self._choose(submission, view, since).values())
         return True
 
     async def plan(self, submission: Submission) -> None:
@@ -75,7 +77,7 @@ class Direct:
         callers = await self._check_callers(view, submission.server_port)
         if not callers.clear:
             return
-        since = {d: discovery.routed_since(d) or math.inf for d in self._candidates(submission)}
+        since = {d: discovery.routed_since(d) or _NOT_ROUTED for d in self._candidates(submission)}
         for domain, moment in since.items():
             self._routed_since.set(domain, moment, _ROUTE_MEMO)
         chosen = self._choose(submission, view, since)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Context = Any  # milter's context object
 
-# Postfix skips these stages or does not wait for a reply to them. It first waits at DATA.
+# Postfix skips these stages or does not wait for a reply to them. It next waits at DATA.
 _PROTOCOL = (
     milter.P_NOHELO
     | milter.P_NOUNKNOWN

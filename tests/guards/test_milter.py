@@ -16,6 +16,13 @@ def before_ours(scene, milter):
     return scene.changed(smtpd_milters=f"{milter}, $idmx_milter")
 
 
+def send_in(session, *recipients):
+    """Like `host.send`, within an open session."""
+    tag = new_tag()
+    session.sendmail("alice@a.test", recipients, compose("alice@a.test", tag))
+    return tag
+
+
 def test_the_work_of_a_later_milter_is_done_once(lab, scene, host, peer, old):
     later = start_milter(lab, filters.ADD_HEADERS, ADD_HEADER)
     with scene.changed(smtpd_milters=f"$idmx_milter, {later}"):
@@ -90,9 +97,7 @@ def test_a_port_that_xclient_can_fake_does_not_hide_its_service(scene, host, pee
             client.ehlo()
             assert client.docmd("XCLIENT DESTPORT=25")[0] == 220
             client.ehlo()
-            client.sendmail(
-                "alice@a.test", f"bob@{peer}", compose("alice@a.test", tag := new_tag())
-            )
+            tag = send_in(client, f"bob@{peer}")
         assert not list(scene.copies(tag))
         assert [message["queue_name"] for message in host.queue()] == ["hold"]
 
@@ -100,8 +105,7 @@ def test_a_port_that_xclient_can_fake_does_not_hide_its_service(scene, host, pee
 def test_a_relocation_that_smtpd_has_not_yet_seen_is_obeyed(scene, host, peer):
     moved = f"moved@{peer}"
     with scene.changed(relocated_maps=host.table("relocated", "")), host.smtp() as client:
-        client.sendmail("alice@a.test", moved, compose("alice@a.test", tag := new_tag()))
-        assert scene.ways(tag) == {moved: MILTER}
+        assert scene.ways(send_in(client, moved)) == {moved: MILTER}
         client.mail("alice@a.test")
         assert client.rcpt(moved)[0] == 250
         host.table("relocated", f"{moved} elsewhere.test")
@@ -113,8 +117,7 @@ def test_a_relocation_that_smtpd_has_not_yet_seen_is_obeyed(scene, host, peer):
 
 def test_nothing_carries_over_between_the_messages_of_one_session(scene, host, peer):
     def send(*recipients):
-        client.sendmail("alice@a.test", recipients, compose("alice@a.test", tag := new_tag()))
-        return scene.ways(tag)
+        return scene.ways(send_in(client, *recipients))
 
     with host.smtp() as client:
         assert send("bob@plain.test") == {"bob@plain.test": SMTP}

@@ -4,20 +4,23 @@ BUILD_PACKAGES := python3-venv python3-dev gcc libc6-dev libmilter-dev
 LAB_PACKAGES := postfix postfix-lmdb opendkim nsd iproute2 netbase e2fsprogs
 TEST_PACKAGES := git redis-server nginx-light postsrsd sasl2-bin libsasl2-modules
 
-.PHONY: demo test lint lock lab
+.PHONY: demo test test-unit lint lock lab
 
 demo: lab
-	@scripts/in-lab $(BIN)/python -m tests.demo
+	@tools/scripts/in-lab $(BIN)/python -m tools.demo
 
 test: lab
-	@scripts/install-packages $(TEST_PACKAGES)
-	scripts/in-lab $(BIN)/pytest -q -n 6 --dist loadfile $(TESTS)
+	@tools/scripts/install-packages $(TEST_PACKAGES)
+	tools/scripts/in-lab $(BIN)/pytest -q -n 6 --dist loadfile $(TESTS)
+
+test-unit: .venv/installed
+	$(BIN)/pytest -q $(or $(TESTS),tests/unit)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python scripts/check_imports.py
+	$(BIN)/lint-imports --no-cache
 
 include $(wildcard make/*.mk)
 
@@ -30,11 +33,11 @@ lock:
 
 # The lab starts the product hundreds of times, and under sudo it writes no bytecode.
 lab: .venv/installed
-	@scripts/install-packages $(LAB_PACKAGES)
+	@tools/scripts/install-packages $(LAB_PACKAGES)
 	@$(BIN)/python -m compileall -q idmx_milter policy_service
 
 .venv/installed: requirements-dev.lock pyproject.toml
-	@scripts/install-packages $(BUILD_PACKAGES)
+	@tools/scripts/install-packages $(BUILD_PACKAGES)
 	@echo "Installing the locked Python libraries into .venv"
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install -q -r requirements-dev.lock

@@ -5,7 +5,7 @@ SOAK ?=
 .PHONY: bench soak
 
 bench: lab
-	@scripts/in-lab $(BIN)/python -m tests.bench $(BENCH)
+	@tools/scripts/in-lab $(BIN)/python -m tools.bench $(BENCH)
 
 soak: lab
-	@scripts/in-lab $(BIN)/python -m tests.soak $(SOAK)
+	@tools/scripts/in-lab $(BIN)/python -m tools.soak $(SOAK)

@@ -8,7 +8,7 @@ DEB_ROOT ?= /var/tmp/postfix-idmx-root
 .PHONY: deb test-deb
 
 deb: $(DEB_WHEELS)/requirements.txt
-	@scripts/install-packages $(DEB_BUILD_PACKAGES)
+	@tools/scripts/install-packages $(DEB_BUILD_PACKAGES)
 	@rm -rf $(DEB_TREE) build/deb/postfix-idmx_* dist/postfix-idmx_*.deb
 	@mkdir -p $(DEB_TREE) dist
 	@tar -c --exclude=__pycache__ idmx_milter policy_service packaging docs README.md | tar -xC $(DEB_TREE)
@@ -20,9 +20,9 @@ deb: $(DEB_WHEELS)/requirements.txt
 	@ls dist/postfix-idmx_*.deb
 
 test-deb: deb lab
-	@scripts/install-packages $(DEB_TEST_PACKAGES)
+	@tools/scripts/install-packages $(DEB_TEST_PACKAGES)
 	@nice tests/deb/make-root $(DEB_ROOT) postfix postfix-lmdb python3 python3-milter procps certbot
-	nice scripts/in-lab env DEB_ROOT=$(DEB_ROOT) $(BIN)/pytest -v -x tests/deb/check_*.py $(TESTS)
+	nice tools/scripts/in-lab env DEB_ROOT=$(DEB_ROOT) $(BIN)/pytest -v -x tests/deb/check_*.py $(TESTS)
 
 # Debian's own pymilter is recent enough, so it is a dependency and is not bundled.
 $(DEB_WHEELS)/requirements.txt: requirements.lock | .venv/installed

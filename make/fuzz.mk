@@ -7,7 +7,7 @@ FUZZ_TARGETS ?=
 .PHONY: fuzz
 
 fuzz: $(ATHERIS)
-	@PYTHONPATH=$(ATHERIS) $(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+	@PYTHONPATH=$(ATHERIS) $(BIN)/python -m tools.fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 $(ATHERIS): | .venv/installed
 	@echo "Installing atheris $(ATHERIS_VERSION) into $@"

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from idmx_milter.config.model import Config
-from idmx_milter.database import open_read_only
 from idmx_milter.discovery import store
-from idmx_milter.errors import OperatorError
-from idmx_milter.outbound import ledger_format
+from idmx_milter.outbound.delivery import schema
 from idmx_milter.postfix import names
 from idmx_milter.protocol.domain import Domain, typed_domain
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.database import open_read_only
+from idmx_milter.runtime.errors import OperatorError
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Answers:
     def __init__(self, config: Config) -> None:
         self.rollout = config.outbound.rollout
         self._routes = _Reader(store.store_path(config), store.MIGRATIONS)
-        self._ledger = _Reader(ledger_format.ledger_path(config), ledger_format.MIGRATIONS)
+        self._ledger = _Reader(schema.ledger_path(config), schema.MIGRATIONS)
 
     def answer(self, request: bytes) -> str:
         table, _, key = request.partition(b" ")
@@ -65,7 +65,7 @@ class Answers:
             log.warning("%s: cannot read the routes or the ledger: %s", domain, error)
             self._routes.close()
             self._ledger.close()
-            return f"TEMP {inert(str(error))}"
+            return f"TEMP {sanitize(str(error))}"
 
     def _is_routed(self, domain: Domain) -> bool:
         now, routes = time.time(), self._routes.connection()
@@ -75,4 +75,4 @@ class Answers:
         if route and route.release_at is not None and route.release_at <= now:
             return False
         ledger = self._ledger.connection()
-        return ledger is not None and ledger_format.holds_route(ledger, domain)
+        return ledger is not None and schema.holds_route(ledger, domain)

@@ -6,13 +6,13 @@ from typing import cast
 
 from prometheus_client import Counter
 
-from idmx_milter.config.load import require_sending
+from idmx_milter.config.load import reload_config, require_sending
 from idmx_milter.config.model import Config
-from idmx_milter.daemon import Daemon, listen_for_postfix, only_instance
-from idmx_milter.maillog import start_logging
-from idmx_milter.metrics import serve_metrics
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix
+from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
+from idmx_milter.runtime.maillog import start_logging
+from idmx_milter.runtime.metrics import serve_metrics
 from policy_service import netstring
 from policy_service.answers import Answers
 
@@ -47,23 +47,23 @@ class _Connection(asyncio.Protocol):
 
 
 async def run_policy(config: Config) -> None:
-    daemon = Daemon(config)
+    daemon = Daemon(config.path, config.testing)
     require_sending(config)
     settings = Postfix(config.postfix_dir).settings()
     socket = settings.queue_directory / names.POLICY_SOCKET
     with only_instance(settings.socket_directory, "policy"):
-        start_logging("policy", settings)
-        serve_metrics(config, "policy")
+        start_logging("policy", settings["myhostname"], settings.postlog_socket)
+        serve_metrics(config.metrics, "policy")
         answers = Answers(config)
         server = await asyncio.get_running_loop().create_unix_server(
             lambda: _Connection(answers), sock=listen_for_postfix(socket), backlog=1024
         )
 
-        async def apply(new: Config) -> None:
-            require_sending(new)
+        async def reload() -> None:
+            require_sending(new := reload_config(config))
             if new.outbound.rollout != answers.rollout:
                 socket.touch()  # tells the milter that Postfix may have cached older answers
             answers.rollout = new.outbound.rollout
 
-        await daemon.serve(apply)
+        await daemon.serve(reload)
         server.close()

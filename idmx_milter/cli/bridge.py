@@ -12,10 +12,10 @@ import uvloop
 
 from idmx_milter.config.load import load_config
 from idmx_milter.config.model import Config
-from idmx_milter.daemon import Daemon, only_instance
-from idmx_milter.maillog import start_logging
-from idmx_milter.metrics import serve_metrics
 from idmx_milter.postfix.instance import Postfix
+from idmx_milter.runtime.daemon import Daemon, only_instance
+from idmx_milter.runtime.maillog import start_logging
+from idmx_milter.runtime.metrics import serve_metrics
 
 EXAMPLES = """\
   postfix-idmx bridge
@@ -32,14 +32,14 @@ def run(arguments: argparse.Namespace) -> int:
 async def _serve(config: Config) -> None:
     # granian's allocator reads this as it loads. Without it, it keeps the buffers of past uploads.
     os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:0")
-    from idmx_milter.inbound.bridge import Bridge, inbound_of, open_store
+    from idmx_milter.inbound.daemon import Bridge, inbound_of, open_store
 
     inbound_of(config)
-    daemon = Daemon(config)
+    daemon = Daemon(config.path, config.testing)
     settings = Postfix(config.postfix_dir).settings()
-    start_logging("bridge", settings)
+    start_logging("bridge", settings["myhostname"], settings.postlog_socket)
     with only_instance(config.inbound_dir, "bridge"):
         async with contextlib.aclosing(await open_store(config)) as store:
-            bridge = Bridge(daemon, settings, store)
-            serve_metrics(config, "bridge")
+            bridge = Bridge(daemon, config, settings, store)
+            serve_metrics(config.metrics, "bridge")
             await bridge.run()

@@ -11,21 +11,21 @@ import logging
 import time
 from typing import Any
 
-from idmx_milter.accounts import become_owner_of
+from idmx_milter.admin.accounts import become_owner_of
 from idmx_milter.cli.output import moment
 from idmx_milter.config import values
 from idmx_milter.config.load import load_config
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
 from idmx_milter.discovery.capabilities import Unusable
-from idmx_milter.discovery.decision import Decision, Verdict
+from idmx_milter.discovery.decision import Choice, Decision
 from idmx_milter.discovery.discovery import Discovery
-from idmx_milter.errors import OperatorError
 from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.view import Watcher
+from idmx_milter.postfix.snapshot import SnapshotWatcher
 from idmx_milter.protocol.capabilities import VERSION
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.errors import OperatorError
 
 EXAMPLES = """\
   postfix-idmx discover example.net example.com
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _discover(config: Config, domains: list[Domain], drop_pin: bool) -> list[dict[str, Any]]:
-    discovery = Discovery(config, Watcher(Postfix(config.postfix_dir)))
+    discovery = Discovery(config, SnapshotWatcher(Postfix(config.postfix_dir)))
     try:
         return [await _report(discovery, domain, drop_pin) for domain in domains]
     finally:
@@ -67,18 +67,16 @@ async def _discover(config: Config, domains: list[Domain], drop_pin: bool) -> li
 async def _report(discovery: Discovery, domain: Domain, drop_pin: bool) -> dict[str, Any]:
     dropped = drop_pin and await discovery.database.write(lambda db: store.delete_pin(db, domain))
     decision = await discovery.refresh(domain, used=True)
-    finding, route = decision.finding, discovery.route(domain)
-    receiver = (
-        await _ask_receiver(discovery, decision) if decision.verdict is Verdict.IDMX else None
-    )
+    announcement, route = decision.announcement, discovery.route(domain)
+    receiver = await _ask_receiver(discovery, decision) if decision.choice is Choice.IDMX else None
     pin = store.read_pin(discovery.database.reader, domain, time.time())
     return {
         "domain": domain,
         "route": "idmx" if discovery.routed_since(domain) else "smtp",
         "reason": route.reason if route else decision.reason,
-        "dns": "error" if finding.dns_failed else "none" if finding.absence else "found",
-        "dnssec": finding.advertisement.validated,
-        "endpoints": [str(endpoint) for endpoint in finding.advertisement.endpoints],
+        "dns": "error" if announcement.dns_failed else "none" if announcement.absence else "found",
+        "dnssec": announcement.advertisement.validated,
+        "endpoints": [str(endpoint) for endpoint in announcement.advertisement.endpoints],
         "addresses": [peer.address for peer in decision.peers],
         "receiver": receiver,
         "pinned_until": pin and pin.expires,
@@ -99,7 +97,7 @@ async def _ask_receiver(discovery: Discovery, decision: Decision) -> dict[str, A
         "peer": str(peer),
         "max_message_size": limits.max_message_size,
         "max_recipients": limits.max_recipients,
-        "abuse_contact": limits.abuse_contact and inert(limits.abuse_contact),
+        "abuse_contact": limits.abuse_contact and sanitize(limits.abuse_contact),
     }
 
 

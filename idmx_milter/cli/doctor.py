@@ -10,9 +10,9 @@ import textwrap
 from collections import Counter
 from dataclasses import asdict
 
-from idmx_milter.checks.all import run_checks
-from idmx_milter.checks.finding import Level
-from idmx_milter.errors import OperatorError
+from idmx_milter.admin.doctor.all import run_checks
+from idmx_milter.admin.doctor.finding import Level
+from idmx_milter.runtime.errors import OperatorError
 
 EXAMPLES = """\
   postfix-idmx doctor

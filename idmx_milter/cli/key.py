@@ -12,19 +12,20 @@ import os
 import signal
 from pathlib import Path
 
+from idmx_milter.admin.config_edit import template, with_signing, write_config
+from idmx_milter.admin.keys import create_key, create_missing_keys
+from idmx_milter.admin.records import key_record
 from idmx_milter.config import values
-from idmx_milter.config.edit import template, with_signing, write_config
 from idmx_milter.config.load import default_key_file, load_config, parse_config, read_config_text
 from idmx_milter.config.model import Config, KeyFile, Signing
-from idmx_milter.errors import OperatorError
-from idmx_milter.keys import create_key, create_missing_keys, load_signer, publication_fault
+from idmx_milter.net.resolver import DnsError
+from idmx_milter.outbound.keys import load_signer, publication_fault
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix, PostfixError
 from idmx_milter.postfix.sockets import listening_process
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
-from idmx_milter.records import key_record
-from idmx_milter.resolver import DnsError
+from idmx_milter.runtime.errors import OperatorError
 
 EXAMPLES = """\
   postfix-idmx key new example.org

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from idmx_milter import __version__
 from idmx_milter.config.load import DEFAULT_PATH
-from idmx_milter.errors import OperatorError
+from idmx_milter.runtime.errors import OperatorError
 
 COMMANDS = {
     "setup": "wire into Postfix, make missing keys, print the DNS records",

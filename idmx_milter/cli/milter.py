@@ -9,7 +9,7 @@ import uvloop
 
 from idmx_milter.cli.main import leave
 from idmx_milter.config.load import load_config
-from idmx_milter.outbound.service import run_sender
+from idmx_milter.outbound.daemon import run_sender
 
 EXAMPLES = """\
   postfix-idmx milter

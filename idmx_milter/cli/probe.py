@@ -10,17 +10,17 @@ import json
 import os
 from dataclasses import asdict
 
+from idmx_milter.admin.probe.probe import Probe, Sending
+from idmx_milter.admin.probe.report import Grade, Observation, ProbeReport
 from idmx_milter.config.load import DEFAULT_PATH, load_config
 from idmx_milter.config.model import Config
-from idmx_milter.errors import OperatorError
-from idmx_milter.https import Https
-from idmx_milter.keys import load_signer, publication_fault
-from idmx_milter.probe.probe import Probe, Sending
-from idmx_milter.probe.report import Finding, Report, Verdict
+from idmx_milter.net.https import Https
+from idmx_milter.net.resolver import DnsError
+from idmx_milter.outbound.keys import load_signer, publication_fault
 from idmx_milter.protocol.domain import Domain, typed_domain
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.signature import Signer
-from idmx_milter.resolver import DnsError
+from idmx_milter.runtime.errors import OperatorError
 
 EXAMPLES = """\
   postfix-idmx probe example.org
@@ -53,14 +53,14 @@ def run(arguments: argparse.Namespace) -> int:
     if config and recipient:
         sending = Sending(asyncio.run(_signer(config, sign_as)), recipient, arguments.large)
 
-    report = Report((lambda _: None) if arguments.json else _Lines())
+    report = ProbeReport((lambda _: None) if arguments.json else _Lines())
     asyncio.run(_probe(domain, config, sending, report))
-    passed = not report.count(Verdict.FAIL)
+    passed = not report.count(Grade.FAIL)
     if arguments.json:
         findings = [asdict(finding) for finding in report.findings]
         print(json.dumps({"domain": domain, "passed": passed, "findings": findings}, indent=2))
     else:
-        counts = ", ".join(f"{report.count(verdict)} {verdict}" for verdict in Verdict)
+        counts = ", ".join(f"{report.count(verdict)} {verdict}" for verdict in Grade)
         print(f"\n{domain} {'passes' if passed else 'fails'}: {counts}.")
         if passed and not sending:
             print("Signed requests were not tried; --recipient does that.")
@@ -96,7 +96,7 @@ async def _signer(config: Config, domain: Domain | None) -> Signer:
 
 
 async def _probe(
-    domain: Domain, config: Config | None, sending: Sending | None, report: Report
+    domain: Domain, config: Config | None, sending: Sending | None, report: ProbeReport
 ) -> None:
     https = Https(config.outbound.ca_file if config else None)
     allowed = config.outbound.allow_networks if config else ()
@@ -112,11 +112,11 @@ class _Lines:
     def __init__(self) -> None:
         self._subject = ""
 
-    def __call__(self, finding: Finding) -> None:
+    def __call__(self, finding: Observation) -> None:
         if finding.subject != self._subject:
             self._subject = finding.subject
             print(self._subject)
         rule = finding.rule
-        verdict = finding.verdict.upper() if finding.verdict is Verdict.FAIL else finding.verdict
+        verdict = finding.verdict.upper() if finding.verdict is Grade.FAIL else finding.verdict
         detail = f": {finding.detail}" if finding.detail else ""
         print(f"  {verdict:5}{rule.level:7}{rule.section:17}{rule.text}{detail}", flush=True)

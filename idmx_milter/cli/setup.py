@@ -9,19 +9,18 @@ import argparse
 import os
 from pathlib import Path
 
-from idmx_milter import systemd
-from idmx_milter.cli import unwiring
-from idmx_milter.config.edit import template, write_config
+from idmx_milter.admin import systemd, undo
+from idmx_milter.admin.config_edit import template, write_config
+from idmx_milter.admin.keys import create_missing_keys
+from idmx_milter.admin.layout import make_directories
+from idmx_milter.admin.proposal import propose
+from idmx_milter.admin.records import print_records
+from idmx_milter.admin.wiring import editor
+from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.load import parse_config, read_config_text
 from idmx_milter.config.model import Config
-from idmx_milter.config.proposal import propose
-from idmx_milter.errors import OperatorError
-from idmx_milter.keys import create_missing_keys
-from idmx_milter.layout import make_directories
-from idmx_milter.postfix import editor
 from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.wiring import Files
-from idmx_milter.records import print_records
+from idmx_milter.runtime.errors import OperatorError
 
 EXAMPLES = """\
   postfix-idmx setup --dry-run      show what would change
@@ -45,14 +44,14 @@ def run(arguments: argparse.Namespace) -> int:
     if os.geteuid() != 0 and not arguments.dry_run:
         raise OperatorError("setup changes Postfix's configuration; run it as root")
     if arguments.undo:
-        unwiring.undo(arguments.config, arguments.dry_run)
+        undo.undo(arguments.config, arguments.dry_run)
         return 0
     config, proposal = _configuration(arguments.config.absolute())
     postfix = Postfix(config.postfix_dir)
     if config.signing and "lmdb" not in postfix.run("postconf", "-m").split():
         raise OperatorError("Postfix cannot read LMDB tables; install the package postfix-lmdb")
     plan = editor.plan(postfix, config)
-    wanted = plan.current if arguments.no_wiring else unwiring.sparing_fallback(postfix, plan)
+    wanted = plan.current if arguments.no_wiring else undo.sparing_fallback(postfix, plan)
     changes = editor.difference(plan.current, wanted)
     if arguments.dry_run:
         print("\n".join(changes) or "Postfix's settings need no change.")
@@ -66,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     if changes:
         print("\n".join(changes))
         if plan.was_sending and not config.signing:
-            unwiring.flush_ledger(config, postfix)
+            undo.flush_ledger(config, postfix)
         reloaded = editor.apply(postfix, plan.current, wanted, plan.record)
         print(f"\nPostfix is wired{' and reloaded' if reloaded else ', but not running'}.")
         _explain_size_limit(plan.current, wanted)

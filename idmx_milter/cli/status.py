@@ -13,12 +13,12 @@ from typing import Any
 from idmx_milter.cli.output import columns, moment
 from idmx_milter.config.load import load_config
 from idmx_milter.config.model import Config
-from idmx_milter.database import open_read_only
 from idmx_milter.discovery import store
-from idmx_milter.outbound import ledger_format
-from idmx_milter.outbound.delivery import Delivery, Recipient, State
+from idmx_milter.outbound.delivery import schema
+from idmx_milter.outbound.delivery.state import Delivery, Recipient, State
 from idmx_milter.protocol.schedule import Schedule, Step, next_step
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.database import open_read_only
 
 EXAMPLES = """\
   postfix-idmx status
@@ -46,11 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
     counted: Sequence[sqlite3.Row] = []
     for connection in _opened(store.store_path(config), store.MIGRATIONS):
         report["routes"] = _routes(connection, config)
-    for connection in _opened(ledger_format.ledger_path(config), ledger_format.MIGRATIONS):
+    for connection in _opened(schema.ledger_path(config), schema.MIGRATIONS):
         schedule = config.outbound.schedule
-        report["held"] = [
-            row for d in ledger_format.unfinished(connection) for row in _held(d, schedule)
-        ]
+        report["held"] = [row for d in schema.unfinished(connection) for row in _held(d, schedule)]
         counted = connection.execute("SELECT path, domain, recipients FROM counts").fetchall()
     report |= _counts(counted)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_describe(report)))
@@ -84,7 +82,7 @@ def _held(delivery: Delivery, schedule: Schedule) -> Iterator[dict[str, Any]]:
             step, due = _next(recipient, schedule)
             yield {
                 "queue_id": delivery.queue_id or None,
-                "recipient": inert(name, 320) if not name.isprintable() else name,
+                "recipient": sanitize(name, 320) if not name.isprintable() else name,
                 "attempts": recipient.history.failures if recipient.history else 0,
                 "last_answer": f"{recipient.dsn} {recipient.text}",
                 "next_step": step,

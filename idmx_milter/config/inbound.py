@@ -1,43 +1,16 @@
 """The [inbound] table. docs/receiving.md explains each setting."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
 from urllib.parse import quote, unquote
 
 from idmx_milter.config import values
-from idmx_milter.config.model import Listen, Network
+from idmx_milter.config.model import Inbound, Limits
 from idmx_milter.config.table import Table
 from idmx_milter.protocol.capabilities import MAX_PIN_AGE, RECOMMENDED_PIN_AGE
-from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.mailbox import Mailbox
+from idmx_milter.runtime.listen import Listen
 
 _MIB = 1024 * 1024
 _MOST = 1_000_000_000
-
-
-@dataclass(frozen=True)
-class Limits:
-    messages_per_minute: int  # from one signing domain
-    failures_per_minute: int  # requests from one address that fail verification
-    requests_in_flight: int
-    spool_size: int  # bytes
-    body_timeout: float
-
-
-@dataclass(frozen=True)
-class Inbound:
-    listen: Listen
-    hostnames: tuple[str, ...]  # authorities, with the port unless that is 443
-    domains: frozenset[Domain]
-    certificate: Path
-    private_key: Path
-    inject: Literal["smtpd", "sendmail"]
-    store: str | None
-    trusted_proxies: tuple[Network, ...]
-    abuse_contact: str | None
-    pin_max_age: int
-    limits: Limits
 
 
 def read_inbound(table: Table) -> Inbound:

@@ -9,20 +9,28 @@ from idmx_milter.config import values
 from idmx_milter.config.inbound import read_inbound
 from idmx_milter.config.model import Config, KeyFile, Outbound, Rollout, Signing
 from idmx_milter.config.table import Table
-from idmx_milter.errors import OperatorError
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.protocol.schedule import Schedule
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.errors import OperatorError
 
 DEFAULT_PATH = Path("/etc/postfix-idmx/config.toml")
 MAX_FILE_SIZE = 4 * 1024 * 1024
 QMGR_ANSWER_CACHE = 30  # seconds for which the queue manager reuses its last transport lookup
 REQUEST_TIMEOUT = 60
+_FIXED_AT_START = ("state_dir", "postfix_dir", "metrics")
 
 
 def load_config(path: Path) -> Config:
     return parse_config(read_config_text(path), path)
+
+
+def reload_config(running: Config) -> Config:
+    config = load_config(running.path)
+    if any(getattr(config, name) != getattr(running, name) for name in _FIXED_AT_START):
+        raise OperatorError("state_dir, [postfix] and [metrics] need a restart")
+    return config
 
 
 def require_sending(config: Config) -> None:
@@ -120,7 +128,7 @@ def _positive_duration(value: object) -> float:
 def _signing(path: Path, content: object) -> dict[Domain, Signing]:
     signing: dict[Domain, Signing] = {}
     for name, settings in signing_tables(content):
-        table = Table(path, f'signing."{inert(name)}"', settings)
+        table = Table(path, f'signing."{sanitize(name)}"', settings)
         try:
             domain = values.domain(name)
         except ValueError as error:

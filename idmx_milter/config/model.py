@@ -6,26 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.protocol.schedule import Schedule
-
-if TYPE_CHECKING:
-    from idmx_milter.config.inbound import Inbound
+from idmx_milter.runtime.listen import Listen
 
 Network = IPv4Network | IPv6Network
 Mode = Literal["off", "observe", "on"]
-
-
-@dataclass(frozen=True)
-class Listen:
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -85,13 +74,37 @@ class Outbound:
 
 
 @dataclass(frozen=True)
+class Limits:
+    messages_per_minute: int  # from one signing domain
+    failures_per_minute: int  # requests from one address that fail verification
+    requests_in_flight: int
+    spool_size: int  # bytes
+    body_timeout: float
+
+
+@dataclass(frozen=True)
+class Inbound:
+    listen: Listen
+    hostnames: tuple[str, ...]  # authorities, with the port unless that is 443
+    domains: frozenset[Domain]
+    certificate: Path
+    private_key: Path
+    inject: Literal["smtpd", "sendmail"]
+    store: str | None
+    trusted_proxies: tuple[Network, ...]
+    abuse_contact: str | None
+    pin_max_age: int
+    limits: Limits
+
+
+@dataclass(frozen=True)
 class Config:
     path: Path
     state_dir: Path
     postfix_dir: Path
     signing: Mapping[Domain, Signing]
     outbound: Outbound
-    inbound: "Inbound | None"
+    inbound: Inbound | None
     metrics: Listen | None
     testing: bool
 

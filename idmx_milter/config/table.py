@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from idmx_milter.config import values
-from idmx_milter.errors import OperatorError
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.errors import OperatorError
 
 T = TypeVar("T")
 Default = TypeVar("Default")
@@ -28,7 +28,7 @@ class Table:
         self._known: list[str] = []
 
     def error(self, key: str, problem: str) -> OperatorError:
-        where = ".".join(filter(None, [self._name, inert(key)]))
+        where = ".".join(filter(None, [self._name, sanitize(key)]))
         return OperatorError(f"{self.file}: {where}: {problem}")
 
     def get(self, key: str, read: Callable[[object], T], default: Default) -> T | Default:
@@ -41,14 +41,14 @@ class Table:
         except ValueError as error:
             written = json.dumps(value, default=str)
             secret = key == "store" or "://" in written  # a URL may hold a password
-            found = "" if secret else f" (found {inert(written, 60)})"
+            found = "" if secret else f" (found {sanitize(written, 60)})"
             raise self.error(key, f"{error}{found}") from None
 
     def require(self, key: str, read: Callable[[object], T]) -> T:
         value = self.get(key, read, None)
         if value is None:
             typos = difflib.get_close_matches(key, self._unread, n=1, cutoff=0.75)
-            hint = f"; is '{inert(typos[0])}' a misspelling of it?" if typos else ""
+            hint = f"; is '{sanitize(typos[0])}' a misspelling of it?" if typos else ""
             raise self.error(key, f"is required{hint}")
         return value
 

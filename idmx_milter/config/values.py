@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from idmx_milter.config.model import Listen, Network
+from idmx_milter.config.model import Network
 from idmx_milter.protocol.domain import Domain, typed_domain
+from idmx_milter.runtime.listen import Listen
 
 T = TypeVar("T")
 Word = TypeVar("Word", bound=str)

@@ -5,16 +5,16 @@ import sqlite3
 import time
 from dataclasses import replace
 
-from idmx_milter.database import Database
 from idmx_milter.discovery import store
 from idmx_milter.discovery.cache import Cache
 from idmx_milter.discovery.decision import Decision
-from idmx_milter.flights import Flights, Memo
-from idmx_milter.https import Https, NoResponse, Peer
+from idmx_milter.net.https import Https, NoResponse, Peer
 from idmx_milter.protocol import problems
 from idmx_milter.protocol.capabilities import CAPABILITIES_PATH, Capabilities, cache_lifetime
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.response import Response
+from idmx_milter.runtime.caches import SingleFlight, TtlCache
+from idmx_milter.runtime.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ class CapabilityStore:
         self._cache = cache
         self._database = database
         self._timeout = min(timeout, _FETCH_TIMEOUT)
-        self._fetches: Flights[tuple[Domain, Peer], Capabilities] = Flights()
-        self._recent: Memo[str, Capabilities] = Memo()
+        self._fetches: SingleFlight[tuple[Domain, Peer], Capabilities] = SingleFlight()
+        self._recent: TtlCache[str, Capabilities] = TtlCache()
 
     async def get(self, decision: Decision, peer: Peer) -> Capabilities:
         """Raises NoResponse or Unusable."""
@@ -104,7 +104,7 @@ class CapabilityStore:
 
     async def _pin(self, decision: Decision, max_age: int) -> None:
         """Discovery §3.1. The addresses go in as hints, so the pin works while DNS does not."""
-        now, advertisement = time.time(), decision.finding.advertisement
+        now, advertisement = time.time(), decision.announcement.advertisement
         endpoints = tuple(
             replace(
                 e, hints=tuple(p.address for p in decision.peers if p.host == e.target) or e.hints

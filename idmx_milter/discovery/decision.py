@@ -5,25 +5,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from idmx_milter.config.model import Config
-from idmx_milter.discovery.addresses import may_connect
 from idmx_milter.discovery.endpoint import Advertisement
-from idmx_milter.https import Peer
-from idmx_milter.postfix.routing import Claim, Ruling
+from idmx_milter.net.addresses import may_connect
+from idmx_milter.net.https import Peer
+from idmx_milter.postfix.routing import Obstacle, Ruling
 from idmx_milter.protocol.domain import Domain, is_within
 
 # How long unfinished deliveries keep a domain routed while Postfix's tables cannot be read.
 _DOUBT_GRACE = 600.0
 
 
-class Verdict(enum.Enum):
+class Choice(enum.Enum):
     IDMX = enum.auto()
     ABSENT = enum.auto()  # no record and no pin
-    FORBIDDEN = enum.auto()  # a guard forbids IDMX, and the fallback door routes it rightly
+    FORBIDDEN = enum.auto()  # a guard forbids IDMX, and the fallback smtpd routes it rightly
     POSTFIX = enum.auto()  # only Postfix itself can route it
 
 
 @dataclass(frozen=True)
-class Finding:
+class Announcement:
     """What DNS and the pin say (discovery §3.2)."""
 
     advertisement: Advertisement
@@ -38,48 +38,48 @@ class Decision:
     """It leaves the rollout settings out: they do not stop a delivery that has begun."""
 
     domain: Domain
-    verdict: Verdict
+    choice: Choice
     reason: str
-    finding: Finding
+    announcement: Announcement
     peers: tuple[Peer, ...] = ()
     release_after: float | None = None
 
 
 def decide(
     domain: Domain,
-    finding: Finding,
+    announcement: Announcement,
     peers: Sequence[Peer],
     ruling: Ruling,
     config: Config,
     is_this_host: Callable[[Peer], bool],
 ) -> Decision:
-    def refuse(verdict: Verdict, reason: str, release_after: float | None = None) -> Decision:
-        return Decision(domain, verdict, reason, finding, release_after=release_after)
+    def refuse(choice: Choice, reason: str, release_after: float | None = None) -> Decision:
+        return Decision(domain, choice, reason, announcement, release_after=release_after)
 
-    outbound, endpoints = config.outbound, finding.advertisement.endpoints
+    outbound, endpoints = config.outbound, announcement.advertisement.endpoints
     if config.inbound and domain in config.inbound.domains:
-        return refuse(Verdict.POSTFIX, "it is in inbound.domains, so it is our own", 0)
-    if ruling.claim in (Claim.ROUTE, Claim.PAUSE, Claim.DOUBT):
-        grace = {Claim.ROUTE: 0, Claim.DOUBT: _DOUBT_GRACE}.get(ruling.claim)
-        return refuse(Verdict.POSTFIX, ruling.reason, grace)
-    if ruling.claim is Claim.RELAY:
-        return refuse(Verdict.FORBIDDEN, ruling.reason)
+        return refuse(Choice.POSTFIX, "it is in inbound.domains, so it is our own", 0)
+    if ruling.obstacle in (Obstacle.ROUTE, Obstacle.PAUSE, Obstacle.DOUBT):
+        grace = {Obstacle.ROUTE: 0, Obstacle.DOUBT: _DOUBT_GRACE}.get(ruling.obstacle)
+        return refuse(Choice.POSTFIX, ruling.reason, grace)
+    if ruling.obstacle is Obstacle.RELAY:
+        return refuse(Choice.FORBIDDEN, ruling.reason)
     if not endpoints:
-        return refuse(Verdict.ABSENT, finding.absence)
-    vouched = finding.advertisement.validated or domain in outbound.rollout.only
-    if ruling.claim is Claim.TLS and not vouched:
+        return refuse(Choice.ABSENT, announcement.absence)
+    vouched = announcement.advertisement.validated or domain in outbound.rollout.only
+    if ruling.obstacle is Obstacle.TLS and not vouched:
         if not any(is_within(endpoint.target, domain) for endpoint in endpoints):
             return refuse(
-                Verdict.FORBIDDEN,
+                Choice.FORBIDDEN,
                 f"{ruling.reason}, and its endpoint {endpoints[0].target} is neither inside the"
                 " domain nor validated by DNSSEC; outbound.only can allow it",
             )
         peers = [peer for peer in peers if is_within(peer.host, domain)]
     if own := next(filter(is_this_host, peers), None):
-        return refuse(Verdict.FORBIDDEN, f"its endpoint {own} is this host")
+        return refuse(Choice.FORBIDDEN, f"its endpoint {own} is this host")
     allowed = tuple(peer for peer in peers if may_connect(peer.address, outbound.allow_networks))
     if peers and not allowed:
         reason = f"its endpoint {peers[0]} is not public, nor in outbound.allow_networks"
-        return refuse(Verdict.FORBIDDEN, reason)
-    source = f"pinned, although {finding.absence}" if finding.pinned else "SVCB record"
-    return Decision(domain, Verdict.IDMX, f"{endpoints[0]} ({source})", finding, allowed)
+        return refuse(Choice.FORBIDDEN, reason)
+    source = f"pinned, although {announcement.absence}" if announcement.pinned else "SVCB record"
+    return Decision(domain, Choice.IDMX, f"{endpoints[0]} ({source})", announcement, allowed)

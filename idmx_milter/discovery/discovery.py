@@ -9,20 +9,20 @@ from dataclasses import replace
 from ipaddress import ip_address
 
 from idmx_milter.config.model import Config
-from idmx_milter.database import Database
 from idmx_milter.discovery import store
 from idmx_milter.discovery.cache import Cache
 from idmx_milter.discovery.capabilities import CapabilityStore
-from idmx_milter.discovery.decision import Decision, Finding, Verdict, decide
+from idmx_milter.discovery.decision import Announcement, Choice, Decision, decide
 from idmx_milter.discovery.finder import Finder
 from idmx_milter.discovery.store import Route
 from idmx_milter.discovery.table import RoutesTable
-from idmx_milter.flights import Flights, Memo
-from idmx_milter.https import Https, Peer
+from idmx_milter.net.https import Https, Peer
 from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.routing import Ruling, rule_on
-from idmx_milter.postfix.view import View, Watcher
+from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
+from idmx_milter.runtime.caches import SingleFlight, TtlCache
+from idmx_milter.runtime.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _RULING_MEMO = 10  # tables such as SQL change without a file that shows it
 
 
 class Discovery:
-    def __init__(self, config: Config, watcher: Watcher) -> None:
+    def __init__(self, config: Config, watcher: SnapshotWatcher) -> None:
         self.config = config
         self.watcher = watcher
         self.database = Database(store.store_path(config), store.MIGRATIONS)
@@ -48,10 +48,10 @@ class Discovery:
             config.outbound.request_timeout,
         )
         self._finder = Finder(self.cache, self.database)
-        self._findings: Flights[Domain, Finding] = Flights()
-        self._deciding: Flights[tuple[Domain, View], Decision] = Flights()
-        self._decisions: Memo[tuple[Domain, View], Decision] = Memo()
-        self._rulings: Memo[tuple[Domain, View], Ruling] = Memo()
+        self._announcements: SingleFlight[Domain, Announcement] = SingleFlight()
+        self._deciding: SingleFlight[tuple[Domain, PostfixSnapshot], Decision] = SingleFlight()
+        self._decisions: TtlCache[tuple[Domain, PostfixSnapshot], Decision] = TtlCache()
+        self._rulings: TtlCache[tuple[Domain, PostfixSnapshot], Ruling] = TtlCache()
 
     def reconfigure(self, config: Config, https: Https) -> None:
         self.config = config
@@ -71,70 +71,84 @@ class Discovery:
         route = self.route(domain)
         return route.since if route and route.valid_until > time.time() else None
 
-    async def find(self, domain: Domain) -> Finding:
+    async def find(self, domain: Domain) -> Announcement:
         """The DNS half of `decide`, for callers that wait only so long for the network."""
-        return await self._findings.join(domain, lambda: self._finder.find(domain, fresh=False))
+        return await self._announcements.join(
+            domain, lambda: self._finder.find(domain, fresh=False)
+        )
 
-    async def decide(self, domain: Domain, finding: Finding | None = None) -> Decision:
+    async def decide(self, domain: Domain, announcement: Announcement | None = None) -> Decision:
         """For mail that is on its way. Updates the route."""
         key = (domain, await self.watcher.current())
         if not (decision := self._decisions.get(key)):
 
             async def make() -> Decision:
-                return await self._decide(*key, finding or await self.find(domain), used=True)
+                return await self._decide(*key, announcement or await self.find(domain), used=True)
 
             decision = await self._deciding.join(key, make)
         return decision
 
     async def refresh(self, domain: Domain, used: bool = False) -> Decision:
         """Asks DNS and Postfix again, whatever is cached. Updates the route."""
-        view = await self.watcher.current()
-        finding = await self._finder.find(domain, fresh=True)
-        return await self._decide(domain, view, finding, used=used, fresh=True)
+        snapshot = await self.watcher.current()
+        announcement = await self._finder.find(domain, fresh=True)
+        return await self._decide(domain, snapshot, announcement, used=used, fresh=True)
 
     def basis(self, domain: Domain, ruling: Ruling) -> str:
         outbound = self.config.outbound
         rollout, own = outbound.rollout, self.config.inbound
         inputs = (
-            (ruling.claim, ruling.reason),
+            (ruling.obstacle, ruling.reason),
             (rollout.mode, rollout.exclusion(domain), domain in rollout.only),
             (outbound.allow_networks, bool(own and domain in own.domains)),
         )
         return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
-    async def rule_on(self, domains: list[Domain], view: View) -> dict[Domain, Ruling]:
+    async def rule_on(
+        self, domains: list[Domain], snapshot: PostfixSnapshot
+    ) -> dict[Domain, Ruling]:
         override = self.config.outbound.override_relayhost
-        return await asyncio.to_thread(rule_on, domains, view, override)
+        return await asyncio.to_thread(rule_on, domains, snapshot, override)
 
     async def _decide(
-        self, domain: Domain, view: View, finding: Finding, used: bool, fresh: bool = False
+        self,
+        domain: Domain,
+        snapshot: PostfixSnapshot,
+        announcement: Announcement,
+        used: bool,
+        fresh: bool = False,
     ) -> Decision:
-        if not finding.advertisement.endpoints and not self.route(domain):
-            return Decision(domain, Verdict.ABSENT, finding.absence, finding)
-        if fresh or not (ruling := self._rulings.get((domain, view))):
-            ruling = (await self.rule_on([domain], view))[domain]
-            self._rulings.set((domain, view), ruling, _RULING_MEMO)
-        peers = await self._finder.peers(finding.advertisement, fresh)
+        if not announcement.advertisement.endpoints and not self.route(domain):
+            return Decision(domain, Choice.ABSENT, announcement.absence, announcement)
+        if fresh or not (ruling := self._rulings.get((domain, snapshot))):
+            ruling = (await self.rule_on([domain], snapshot))[domain]
+            self._rulings.set((domain, snapshot), ruling, _RULING_MEMO)
+        peers = await self._finder.peers(announcement.advertisement, fresh)
         # An IP version that Postfix does not use is only for endpoints that have no other.
-        unused = {"ipv4": 6, "ipv6": 4}.get(view.smtp["inet_protocols"])
+        unused = {"ipv4": 6, "ipv6": 4}.get(snapshot.smtp["inet_protocols"])
         peers = [peer for peer in peers if ip_address(peer.address).version != unused] or peers
-        self.capabilities.https.sources = view.source_addresses
+        self.capabilities.https.sources = snapshot.source_addresses
         decision = decide(
-            domain, finding, peers, ruling, self.config, lambda peer: self._is_this_host(peer, view)
+            domain,
+            announcement,
+            peers,
+            ruling,
+            self.config,
+            lambda peer: self._is_this_host(peer, snapshot),
         )
         try:
             await self._record(decision, self.basis(domain, ruling), used, fresh)
         except (sqlite3.Error, PostfixError) as error:
             log.warning("%s: cannot store the route: %s", domain, error)
-        if decision.verdict is Verdict.IDMX:
-            self._decisions.set((domain, view), decision, _DECISION_MEMO)
+        if decision.choice is Choice.IDMX:
+            self._decisions.set((domain, snapshot), decision, _DECISION_MEMO)
         else:
-            self._decisions.forget((domain, view))
+            self._decisions.forget((domain, snapshot))
         return decision
 
-    def _is_this_host(self, peer: Peer, view: View) -> bool:
+    def _is_this_host(self, peer: Peer, snapshot: PostfixSnapshot) -> bool:
         served = self.config.inbound.hostnames if self.config.inbound else ()
-        return peer.authority in served or view.is_own_address(peer.address)
+        return peer.authority in served or snapshot.is_own_address(peer.address)
 
     async def _record(self, decision: Decision, basis: str, used: bool, fresh: bool) -> None:
         old = self.route(decision.domain)
@@ -156,13 +170,13 @@ class Discovery:
     def _route_for(self, decision: Decision, basis: str, old: Route | None, used: bool) -> Route:
         now, outbound = time.time(), self.config.outbound
         domain, reason = decision.domain, decision.reason
-        routed = decision.verdict is Verdict.IDMX and outbound.rollout.sends(domain)
-        if decision.verdict is Verdict.IDMX and not routed:
+        routed = decision.choice is Choice.IDMX and outbound.rollout.sends(domain)
+        if decision.choice is Choice.IDMX and not routed:
             reason = outbound.rollout.exclusion(domain) or f"observing only; would use {reason}"
         used_at = now if used or not old else old.used_at
         pin = store.read_pin(self.database.reader, domain, now)
-        in_use = now - used_at < _IN_USE_FOR or decision.finding.dns_failed
-        wait = 0.8 * (decision.finding.expires - now) if in_use else IDLE_REFRESH
+        in_use = now - used_at < _IN_USE_FOR or decision.announcement.dns_failed
+        wait = 0.8 * (decision.announcement.expires - now) if in_use else IDLE_REFRESH
         if pin and routed:
             wait = min(wait, max(pin.renew_at - now, (pin.expires - now) / 4))
         if decision.release_after:

@@ -5,16 +5,16 @@ import logging
 import time
 from dataclasses import replace
 
-from idmx_milter.database import Database
 from idmx_milter.discovery import store, svcb
-from idmx_milter.discovery.addresses import address_records
 from idmx_milter.discovery.cache import Cache
-from idmx_milter.discovery.decision import Finding
+from idmx_milter.discovery.decision import Announcement
 from idmx_milter.discovery.endpoint import Advertisement, Endpoint
-from idmx_milter.flights import Memo
-from idmx_milter.https import Peer
+from idmx_milter.net.addresses import address_records
+from idmx_milter.net.https import Peer
+from idmx_milter.net.resolver import DnsError
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.resolver import DnsError
+from idmx_milter.runtime.caches import TtlCache
+from idmx_milter.runtime.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -28,26 +28,28 @@ class Finder:
     def __init__(self, cache: Cache, database: Database) -> None:
         self._cache = cache
         self._database = database
-        self._timeouts: Memo[Domain, Finding] = Memo()
-        self._silent_hosts: Memo[str, bool] = Memo()
+        self._timeouts: TtlCache[Domain, Announcement] = TtlCache()
+        self._silent_hosts: TtlCache[str, bool] = TtlCache()
 
-    async def find(self, domain: Domain, fresh: bool) -> Finding:
+    async def find(self, domain: Domain, fresh: bool) -> Announcement:
         pin = store.read_pin(self._database.reader, domain, time.time())
-        finding = self._timeouts.get(domain) if pin and not fresh else None
+        announcement = self._timeouts.get(domain) if pin and not fresh else None
         try:
-            finding = finding or await self._from_dns(domain, fresh)
+            announcement = announcement or await self._from_dns(domain, fresh)
         except DnsError as error:  # never cached: it does not mean "no IDMX"
             log.warning("%s: DNS error: %s", domain, error)
             self._cache.forget(f"svcb {domain}")
-            finding = Finding(
+            announcement = Announcement(
                 Advertisement(()), time.time(), f"DNS error: {error}", dns_failed=True
             )
             if error.timed_out:
-                self._timeouts.set(domain, finding, _SPARE_THE_WAIT)
-        if pin and not finding.advertisement.endpoints:
-            expires = min(finding.expires, pin.expires)
-            return replace(finding, advertisement=pin.advertisement, expires=expires, pinned=True)
-        return finding
+                self._timeouts.set(domain, announcement, _SPARE_THE_WAIT)
+        if pin and not announcement.advertisement.endpoints:
+            expires = min(announcement.expires, pin.expires)
+            return replace(
+                announcement, advertisement=pin.advertisement, expires=expires, pinned=True
+            )
+        return announcement
 
     async def peers(self, advertisement: Advertisement, fresh: bool) -> list[Peer]:
         endpoints = advertisement.endpoints
@@ -58,17 +60,17 @@ class Finder:
             for address in addresses
         ]
 
-    async def _from_dns(self, domain: Domain, fresh: bool) -> Finding:
+    async def _from_dns(self, domain: Domain, fresh: bool) -> Announcement:
         key = f"svcb {domain}"
         if not fresh and (cached := self._cache.get(key)):
             advertisement, expires, absence = cached
-            return Finding(Advertisement.from_json(advertisement), expires, absence)
+            return Announcement(Advertisement.from_json(advertisement), expires, absence)
         found = await svcb.look_up(domain)
         self._timeouts.forget(domain)
         ttl = min(found.ttl, MAX_TTL if found.advertisement.endpoints else MAX_NEGATIVE_TTL)
         expires = time.time() + ttl
         self._cache.set(key, [found.advertisement.to_json(), expires, found.absence], ttl)
-        return Finding(found.advertisement, expires, found.absence)
+        return Announcement(found.advertisement, expires, found.absence)
 
     async def _addresses(self, endpoint: Endpoint, fresh: bool) -> list[str]:
         """RFC 9460 §7.3: hints stand in for address records."""

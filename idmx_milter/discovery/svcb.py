@@ -8,9 +8,9 @@ from typing import Any
 import dns.name
 from dns.rdtypes.svcbbase import ParamKey
 
-from idmx_milter import resolver
-from idmx_milter.discovery.addresses import address_records
 from idmx_milter.discovery.endpoint import Advertisement, Endpoint
+from idmx_milter.net import resolver
+from idmx_milter.net.addresses import address_records
 from idmx_milter.protocol.domain import Domain
 
 MAX_ALIASES = 8

@@ -10,12 +10,12 @@ from dataclasses import replace
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
 from idmx_milter.discovery.capabilities import Unusable
-from idmx_milter.discovery.decision import Verdict
+from idmx_milter.discovery.decision import Choice
 from idmx_milter.discovery.discovery import IDLE_REFRESH, Discovery
 from idmx_milter.discovery.store import Route
-from idmx_milter.flights import Memo
-from idmx_milter.postfix.view import View
+from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain
+from idmx_milter.runtime.caches import TtlCache
 
 FORGET_AFTER = 30 * 86_400  # without mail for so long, a domain is no longer refreshed
 _AT_ONCE = 20
@@ -29,21 +29,21 @@ class Upkeep:
         self._discovery = discovery
         self._database = discovery.database
         self._has_unfinished = has_unfinished
-        self._reviewed: tuple[View, Config] | None = None
+        self._reviewed: tuple[PostfixSnapshot, Config] | None = None
         self._named_at = 0.0
-        self._just_refreshed: Memo[Domain, bool] = Memo()
+        self._just_refreshed: TtlCache[Domain, bool] = TtlCache()
 
     async def review(self) -> None:
         """When Postfix's settings or ours change, finds the routes that this affects."""
         discovery = self._discovery
         discovery.cache.repair()
-        view, config = await discovery.watcher.current(), discovery.config
-        if self._reviewed != (view, config):
+        snapshot, config = await discovery.watcher.current(), discovery.config
+        if self._reviewed != (snapshot, config):
             after = ""
             while routes := self._routes("domain > ? ORDER BY domain LIMIT ?", after, _BATCH):
-                await self._review(routes, view)
+                await self._review(routes, snapshot)
                 after = routes[-1].domain
-            self._reviewed, self._named_at = (view, config), 0
+            self._reviewed, self._named_at = (snapshot, config), 0
         await self._unlist()
 
     async def refresh(self) -> None:
@@ -96,8 +96,8 @@ class Upkeep:
         rows = [[*values, domain] for domain in domains]
         await self._database.write(lambda connection: connection.executemany(statement, rows))
 
-    async def _review(self, routes: list[Route], view: View) -> None:
-        rulings = await self._discovery.rule_on([route.domain for route in routes], view)
+    async def _review(self, routes: list[Route], snapshot: PostfixSnapshot) -> None:
+        rulings = await self._discovery.rule_on([route.domain for route in routes], snapshot)
         basis = self._discovery.basis
         if changed := [r.domain for r in routes if r.basis != basis(r.domain, rulings[r.domain])]:
             await self._update("refresh_at = 0", [], changed)
@@ -135,7 +135,7 @@ class Upkeep:
             return
         decision = await discovery.refresh(route.domain)
         pin = store.read_pin(self._database.reader, route.domain, now)
-        if pin and pin.renew_at <= now and decision.verdict is Verdict.IDMX:
+        if pin and pin.renew_at <= now and decision.choice is Choice.IDMX:
             with contextlib.suppress(Unusable):
                 await discovery.capabilities.fetch_from_any(decision)
 

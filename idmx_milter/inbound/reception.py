@@ -6,13 +6,13 @@ import re
 from email.utils import formatdate
 
 from idmx_milter.inbound import report
-from idmx_milter.inbound.idempotency import Idempotency
-from idmx_milter.inbound.injection import ROUTED, Submission, Unavailable, is_routed, verdict
+from idmx_milter.inbound.context import BridgeContext
+from idmx_milter.inbound.inject.injection import ROUTED, Arrival, Unavailable, is_routed, verdict
 from idmx_milter.inbound.quota import Quota
 from idmx_milter.inbound.refusal import Code, Refusal
-from idmx_milter.inbound.request import Request
-from idmx_milter.inbound.site import Site
-from idmx_milter.inbound.store import Record, Store, StoreError, Taken
+from idmx_milter.inbound.request import HttpRequest
+from idmx_milter.inbound.store.base import Record, Store, StoreError, Taken
+from idmx_milter.inbound.store.idempotency import Idempotency
 from idmx_milter.inbound.upload import Upload
 from idmx_milter.inbound.verifier import Verifier
 from idmx_milter.postfix.smtp_client import Reply
@@ -21,9 +21,9 @@ from idmx_milter.protocol.envelope import Envelope
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.results import encode_results, result_entry
 from idmx_milter.protocol.signature import Claim, SignatureError
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
 from idmx_milter.protocol.trace import Stamper, trace_headers
-from idmx_milter.spool import Spool
+from idmx_milter.runtime.spool import Spool
 
 _IDEMPOTENCY_KEY = re.compile(r"[A-Za-z0-9._~-]{1,128}")  # delivery §4
 _LENGTH = re.compile(r"[0-9]{1,20}")
@@ -39,10 +39,10 @@ class Reception:
         self._store = store
         self._verifier = Verifier(store)
 
-    async def receive(self, request: Request, site: Site) -> bytes:
+    async def receive(self, request: HttpRequest, context: BridgeContext) -> bytes:
         """The body of the 200 response. Anything else is a Refusal."""
         try:
-            return await self._receive(request, site)
+            return await self._receive(request, context)
         except Taken:
             raise Refusal(Code.IN_PROGRESS, "a request with this key is under way") from None
         except StoreError as error:
@@ -52,34 +52,34 @@ class Reception:
             detail = "the mail system is not taking messages now"
             raise Refusal(Code.POSTFIX_UNAVAILABLE, detail, cause=error) from None
 
-    async def _receive(self, request: Request, site: Site) -> bytes:
-        key, length = _key_and_length(request, site)
-        claim = await self._verifier.verify(request, site.inbound)
+    async def _receive(self, request: HttpRequest, context: BridgeContext) -> bytes:
+        key, length = _key_and_length(request, context)
+        claim = await self._verifier.verify(request, context.inbound)
         request.signer = claim.key_id
-        domain, limits = claim.key_id.domain, site.inbound.limits
+        domain, limits = claim.key_id.domain, context.inbound.limits
         name = f"{domain}/{key}"
         with self.requests.hold(1, limits.requests_in_flight, domain, request.source):
             async with self.idempotency.claim(name) as earlier:
                 if earlier:
-                    return await _replay(request, site, claim, length, earlier)
+                    return await _replay(request, context, claim, length, earlier)
                 count, seconds_left = await self._store.count(f"messages:{domain}", 1)
                 if count > limits.messages_per_minute:
                     detail = f"{domain} may send {limits.messages_per_minute} messages a minute"
                     raise Refusal(Code.TOO_MANY_MESSAGES, detail, retry_after=seconds_left)
                 with (
                     self.spool.hold(length, limits.spool_size, domain, request.source),
-                    contextlib.closing(Spool(site.spool_directory)) as content,
+                    contextlib.closing(Spool(context.spool_directory)) as content,
                 ):
-                    envelope, submission = await _read(request, site, claim, length, content)
+                    envelope, arrival = await _read(request, context, claim, length, content)
                     await self._store.confirm(name)
-                    return await self._deliver(request, site, envelope, submission, name, claim)
+                    return await self._deliver(request, context, envelope, arrival, name, claim)
 
     async def _deliver(
         self,
-        request: Request,
-        site: Site,
+        request: HttpRequest,
+        context: BridgeContext,
         envelope: Envelope,
-        submission: Submission,
+        arrival: Arrival,
         name: str,
         claim: Claim,
     ) -> bytes:
@@ -89,22 +89,22 @@ class Reception:
         self.injecting += 1
         try:
             replies = dict.fromkeys(envelope.recipients, ROUTED)
-            if submission.recipients:
-                verdicts = await site.injector.inject(submission)
-                replies.update(zip(submission.recipients, verdicts, strict=True))
+            if arrival.recipients:
+                verdicts = await context.injector.inject(arrival)
+                replies.update(zip(arrival.recipients, verdicts, strict=True))
             response = encode_results(_result(to, said, request) for to, said in replies.items())
             await self.idempotency.remember(name, Record(claim.sha256, response))
         finally:
             self.injecting -= 1
-        report.delivery(request, envelope.sender, replies, site.injector.relay)
+        report.delivery(request, envelope.sender, replies, context.injector.relay)
         return response
 
 
-def _key_and_length(request: Request, site: Site) -> tuple[str, int]:
+def _key_and_length(request: HttpRequest, context: BridgeContext) -> tuple[str, int]:
     key, length = request.head.field("idempotency-key"), request.head.field("content-length")
     if not _LENGTH.fullmatch(length):
         raise Refusal(Code.INVALID_HEADER, "Content-Length is required")
-    if int(length) > (largest := site.capabilities.max_message_size):
+    if int(length) > (largest := context.capabilities.max_message_size):
         raise Refusal(Code.MESSAGE_TOO_LARGE, f"the body has {length} bytes; {largest} are allowed")
     if not _IDEMPOTENCY_KEY.fullmatch(key):
         raise Refusal(Code.INVALID_HEADER, "Idempotency-Key needs 1 to 128 of A-Z a-z 0-9 . _ ~ -")
@@ -112,10 +112,10 @@ def _key_and_length(request: Request, site: Site) -> tuple[str, int]:
 
 
 async def _replay(
-    request: Request, site: Site, claim: Claim, length: int, earlier: Record
+    request: HttpRequest, context: BridgeContext, claim: Claim, length: int, earlier: Record
 ) -> bytes:
     digest = hashlib.sha256()
-    async for piece in request.body(length, site.inbound.limits.body_timeout):
+    async for piece in request.body(length, context.inbound.limits.body_timeout):
         digest.update(piece)
     _check_digest(claim, digest.digest())
     if earlier.sha256 != claim.sha256:
@@ -125,8 +125,8 @@ async def _replay(
 
 
 async def _read(
-    request: Request, site: Site, claim: Claim, length: int, content: Spool
-) -> tuple[Envelope, Submission]:
+    request: HttpRequest, context: BridgeContext, claim: Claim, length: int, content: Spool
+) -> tuple[Envelope, Arrival]:
     head = request.head
     try:
         boundary = boundary_of(head.field("content-type"))
@@ -139,19 +139,19 @@ async def _read(
         head.field("idempotency-key"),
         formatdate(localtime=True),
     )
-    upload = Upload(boundary, Stamper(headers, site.authserv_ids), content)
-    async for piece in request.body(length, site.inbound.limits.body_timeout):
+    upload = Upload(boundary, Stamper(headers, context.authserv_ids), content)
+    async for piece in request.body(length, context.inbound.limits.body_timeout):
         upload.feed(piece)
     _check_digest(claim, upload.digest.digest())
-    envelope = upload.finish(site.capabilities.max_recipients)
+    envelope = upload.finish(context.capabilities.max_recipients)
     try:
         claim.check_sender(envelope.sender)
     except SignatureError as error:
         raise Refusal(Code.SENDER_MISMATCH, error) from None
-    if envelope.domain not in site.inbound.domains:
+    if envelope.domain not in context.inbound.domains:
         raise Refusal(Code.DOMAIN_NOT_SERVED, f"this server takes no mail for {envelope.domain}")
-    return envelope, Submission(
-        await site.clients.get(request.address),
+    return envelope, Arrival(
+        request.address,
         claim.key_id.domain,
         envelope.sender,
         tuple(to for to in envelope.recipients if not is_routed(to)),
@@ -167,8 +167,8 @@ def _check_digest(claim: Claim, sha256: bytes) -> None:
         raise Refusal(Code.DIGEST_MISMATCH, error) from None
 
 
-def _result(recipient: Mailbox, reply: Reply, request: Request) -> dict[str, object]:
+def _result(recipient: Mailbox, reply: Reply, request: HttpRequest) -> dict[str, object]:
     status, code = verdict(reply)
     # RFC 9457 §3.1.2: `status` is that of the response which carries the problem.
-    problem = code.document(inert(str(reply), 400), 200, request.id) if code else None
+    problem = code.document(sanitize(str(reply), 400), 200, request.id) if code else None
     return result_entry(recipient, status, problem)

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 
 from idmx_milter.protocol import problems
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
 
 
 class Code(enum.Enum):
@@ -77,8 +77,8 @@ class Refusal(Exception):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self.code = code
-        self.detail = inert(str(detail), 400)
-        self.cause = inert(str(cause), 400)
+        self.detail = sanitize(str(detail), 400)
+        self.cause = sanitize(str(cause), 400)
         self.status = _HTTP_STATUS.get(code) or code.type.status or 500
         self.headers = dict(headers or {})
         if code.type.temporary:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from idmx_milter.inbound.injection import verdict
+from idmx_milter.inbound.inject.injection import verdict
 from idmx_milter.inbound.refusal import Code, Refusal
-from idmx_milter.inbound.request import Request
+from idmx_milter.inbound.request import HttpRequest
 from idmx_milter.postfix.smtp_client import Reply
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.results import Status
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _BY_STATUS = {status: _RECIPIENTS.labels(status.value) for status in Status}
 
 
 def delivery(
-    request: Request, sender: Mailbox | None, replies: Mapping[Mailbox, Reply], relay: str
+    request: HttpRequest, sender: Mailbox | None, replies: Mapping[Mailbox, Reply], relay: str
 ) -> None:
     delay = time.monotonic() - request.began
     _BY_RESULT["processed"].inc()
@@ -54,7 +54,7 @@ def delivery(
         log.info(line, queue_id, recipient, shared, reply.dsn, status, reply)
 
 
-def replay(request: Request) -> None:
+def replay(request: HttpRequest) -> None:
     _BY_RESULT["replayed"].inc()
     log.info("NOQUEUE: replay: %s: repeated the earlier answer", _origin(request))
 
@@ -63,7 +63,7 @@ def capabilities() -> None:
     _BY_RESULT["capabilities"].inc()
 
 
-def refusal(request: Request, refused: Refusal) -> None:
+def refusal(request: HttpRequest, refused: Refusal) -> None:
     _BY_RESULT[str(refused.code)].inc()
     log.log(
         logging.WARNING if refused.code in _OUR_FAULTS else logging.INFO,
@@ -75,9 +75,9 @@ def refusal(request: Request, refused: Refusal) -> None:
     )
 
 
-def _origin(request: Request) -> str:
+def _origin(request: HttpRequest) -> str:
     origin = f"client=[{request.address}]"
     if request.signer:
-        key = inert(request.head.field("idempotency-key"))
+        key = sanitize(request.head.field("idempotency-key"))
         origin += f", signer={request.signer.domain}, key={key}"
     return f"{origin}, request_id={request.id}"

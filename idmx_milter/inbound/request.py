@@ -21,7 +21,7 @@ Receive = Callable[[], Awaitable[Message]]
 SLOWEST_UPLOAD = 8 * 1024  # bytes a second
 
 
-class Request:
+class HttpRequest:
     def __init__(self, scope: Message, receive: Receive, proxies: Sequence[Network]) -> None:
         self.id = str(uuid.uuid4())
         self.began = time.monotonic()

@@ -6,7 +6,7 @@ from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.protocol.body import BodyError, BodyParser
 from idmx_milter.protocol.envelope import Envelope, EnvelopeError
 from idmx_milter.protocol.trace import Stamper
-from idmx_milter.spool import Spool
+from idmx_milter.runtime.spool import Spool
 
 
 class Upload:

@@ -4,16 +4,16 @@ import time
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from idmx_milter import resolver
-from idmx_milter.config.inbound import Inbound
-from idmx_milter.inbound.cache import LookupCache
+from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.quota import Quota
 from idmx_milter.inbound.refusal import Code, Refusal
-from idmx_milter.inbound.request import Request
-from idmx_milter.inbound.store import Store
+from idmx_milter.inbound.request import HttpRequest
+from idmx_milter.inbound.store.base import Store
+from idmx_milter.net import resolver
 from idmx_milter.protocol import problems
 from idmx_milter.protocol.key_record import KeyId, KeyRecordError, select_key
 from idmx_milter.protocol.signature import Claim, SignatureError, read_claim
+from idmx_milter.runtime.caches import LookupCache
 
 LONGEST_HIT = 3600  # signing §4.3
 LONGEST_MISS = 300
@@ -26,7 +26,7 @@ class Verifier:
         self._keys = LookupCache(look_up_key)
         self._waiting = Quota("requests that wait for a key lookup", shares=2)
 
-    async def verify(self, request: Request, inbound: Inbound) -> Claim:
+    async def verify(self, request: HttpRequest, inbound: Inbound) -> Claim:
         """All that can be checked without the body.
 
         An address that fails too often gets no more lookups. Keys that are known still
@@ -39,7 +39,7 @@ class Verifier:
                 await self._count_failures(request, inbound, 1)
             raise
 
-    async def _verify(self, request: Request, inbound: Inbound) -> Claim:
+    async def _verify(self, request: HttpRequest, inbound: Inbound) -> Claim:
         if request.head.authority not in inbound.hostnames:
             raise Refusal(Code.UNKNOWN_AUTHORITY, f"this server is not {request.head.authority}")
         try:
@@ -53,7 +53,7 @@ class Verifier:
         return claim
 
     async def _fetch(
-        self, key_id: KeyId, request: Request, inbound: Inbound
+        self, key_id: KeyId, request: HttpRequest, inbound: Inbound
     ) -> Ed25519PublicKey | str:
         with self._waiting.hold(1, MAX_WAITING, request.source):
             await self._count_failures(request, inbound, 0)
@@ -63,7 +63,7 @@ class Verifier:
                 detail = f"DNS gave no answer for {key_id}"
                 raise Refusal(Code.KEY_LOOKUP_FAILED, detail, cause=error) from None
 
-    async def _count_failures(self, request: Request, inbound: Inbound, more: int) -> None:
+    async def _count_failures(self, request: HttpRequest, inbound: Inbound, more: int) -> None:
         count, seconds_left = await self._store.count(f"failures:{request.source}", more)
         if count > inbound.limits.failures_per_minute:
             detail = f"too many requests from {request.source} failed verification"

@@ -7,7 +7,7 @@ from collections import Counter
 
 import prometheus_client
 
-from idmx_milter.database import Database
+from idmx_milter.runtime.database import Database
 
 KEPT_DAYS = 30
 
@@ -23,7 +23,7 @@ POST_SECONDS = prometheus_client.Histogram("idmx_post_seconds", "Duration of a P
 _RECIPIENTS = prometheus_client.Counter("idmx_recipients", "Recipients by their path", ["path"])
 
 
-class Path(enum.StrEnum):
+class MailPath(enum.StrEnum):
     DIRECT = "direct"  # accepted over IDMX, by the milter
     TRANSPORT = "transport"  # accepted over IDMX, from the queue
     REJECTED = "rejected"
@@ -38,11 +38,11 @@ class Counts:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
-        self._new: Counter[tuple[Path, str]] = Counter()
-        for path in Path:
+        self._new: Counter[tuple[MailPath, str]] = Counter()
+        for path in MailPath:
             _RECIPIENTS.labels(path)
 
-    def add(self, path: Path, recipients: int = 1, domain: str = "") -> None:
+    def add(self, path: MailPath, recipients: int = 1, domain: str = "") -> None:
         if recipients:
             with self._lock:
                 self._new[path, domain] += recipients

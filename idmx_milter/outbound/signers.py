@@ -4,12 +4,12 @@ import logging
 
 from idmx_milter.config.model import Config
 from idmx_milter.discovery.cache import Cache
-from idmx_milter.flights import Flights, Memo
-from idmx_milter.keys import load_signer, publication_fault
+from idmx_milter.net.resolver import DnsError
+from idmx_milter.outbound.keys import load_signer, publication_fault
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId, format_record
 from idmx_milter.protocol.signature import Signer
-from idmx_milter.resolver import DnsError
+from idmx_milter.runtime.caches import SingleFlight, TtlCache
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ class Signers:
             for domain, signing in config.signing.items()
         }
         self._cache = cache
-        self._faults: Memo[KeyId, str] = Memo()  # empty for a published key
-        self._checks: Flights[KeyId, str] = Flights()
+        self._faults: TtlCache[KeyId, str] = TtlCache()  # empty for a published key
+        self._checks: SingleFlight[KeyId, str] = SingleFlight()
 
     async def choose(self, domain: Domain) -> Signer:
         faults = []

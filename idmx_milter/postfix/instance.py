@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from idmx_milter.errors import OperatorError
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.errors import OperatorError
 
 _SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/usr/local/sbin"])
 _LOOKUP_TIMEOUT = 10
@@ -63,7 +63,7 @@ class Postfix:
             raise PostfixError(f"{tool}: {error}") from None
         if done.returncode not in quiet_statuses or " fatal: " in done.stderr:
             said = done.stderr.strip() or f"{tool} failed with status {done.returncode}"
-            raise PostfixError(inert(" ".join(said.splitlines()[-3:]), 500))
+            raise PostfixError(sanitize(" ".join(said.splitlines()[-3:]), 500))
         return done.stdout
 
     def parameters(self, *options: str) -> dict[str, str]:

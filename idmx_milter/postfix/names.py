@@ -1,6 +1,9 @@
 """The names by which Postfix knows our parts. Socket paths start at the queue directory."""
 
+import re
 import zlib
+
+from idmx_milter.postfix.syntax import Service, reference_to
 
 MILTER_SOCKET = "idmx/milter"
 POLICY_SOCKET = "idmx/policy"
@@ -8,10 +11,24 @@ LMTP_SOCKET = "idmx/lmtp"
 POLICY_MAP = "idmx"
 
 TRANSPORT = "idmx"
-FALLBACK_DOOR = "idmx-fallback"
+FALLBACK_SMTPD = "idmx-fallback"
 FALLBACK_CLEANUP = "idmx-cleanup"
 FALLBACK_TRANSPORT = "idmx-smtp"
-INBOUND_DOOR = "idmx-in"
+INBOUND_SMTPD = "idmx-in"
+
+_OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-smtp|-in(-\w+)?)?")
+MAY_NAME_OUR_ROUTES = ("transport_maps", "proxy_read_maps")
+
+# What Postfix's SMTP client does to a message on its way out. The transport does it in
+# its place, so the fallback must not do it again.
+DELIVERY_REWRITES = (
+    "generic_maps",
+    "header_checks",
+    "mime_header_checks",
+    "nested_header_checks",
+    "body_checks",
+)
+DELIVERY_STEPS = (*DELIVERY_REWRITES, "delivery_status_filter")
 
 # Postfix schedules by next hop. Each lane is a link to the one LMTP socket, so a backlog
 # for one domain does not stand in front of the others.
@@ -25,3 +42,15 @@ def lane(number: int) -> str:
 def route_for(domain: str) -> str:
     """The transport(5) result for an IDMX domain."""
     return f"{TRANSPORT}:unix:{lane(zlib.crc32(domain.encode()) % LANE_COUNT)}"
+
+
+def is_our_table(table: str) -> bool:
+    return f"socketmap:unix:{POLICY_SOCKET}:" in table
+
+
+def is_our_service(service: Service) -> bool:
+    return bool(_OUR_SERVICE.fullmatch(service.name))
+
+
+def is_our_milter(milter: str) -> bool:
+    return MILTER_SOCKET in milter or bool(reference_to("idmx_milter").fullmatch(milter))

@@ -50,6 +50,12 @@ class Settings:
         return self.queue_directory / "idmx"
 
     @property
+    def postlog_socket(self) -> Path | None:
+        """Where Postfix logs, unless that is syslog."""
+        socket = self.queue_directory / "public" / self["postlog_service_name"]
+        return socket if self["maillog_file"] else None
+
+    @property
     def origin(self) -> str:
         """`myorigin`, which on Debian may name a file that holds it."""
         origin = self["myorigin"]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
 
 COMMAND_TIMEOUT = 60
 CONTENT_TIMEOUT = 600  # RFC 5321 §4.5.3.2.6
@@ -24,7 +24,7 @@ class SmtpError(Exception):
 @dataclass(frozen=True, slots=True)
 class Reply:
     code: int
-    lines: tuple[str, ...]  # inert
+    lines: tuple[str, ...]  # sanitize
 
     def __str__(self) -> str:
         return f"{self.code} {' '.join(self.lines)}"
@@ -139,7 +139,7 @@ class SmtpSession:
     async def _read_reply(self) -> Reply:
         lines = []
         while match := _REPLY_LINE.fullmatch(await self._reader.readuntil(b"\n")):
-            lines.append(inert((match[3] or b"").decode(errors="replace"), 500))
+            lines.append(sanitize((match[3] or b"").decode(errors="replace"), 500))
             if match[2] != b"-":
                 return Reply(int(match[1]), tuple(lines))
         raise SmtpError("Postfix sent something that is not an SMTP reply")

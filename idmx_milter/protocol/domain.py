@@ -5,7 +5,7 @@ from typing import NewType
 
 import idna
 
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
 
 Domain = NewType("Domain", str)
 
@@ -18,7 +18,7 @@ _HOST_NAME = re.compile(rf"(?:{_LABEL}\.)*(?![0-9]+\Z){_LABEL}")
 def parse_domain(text: str) -> Domain:
     """A domain as IDMX carries it: host-name syntax in A-labels (delivery §3.1)."""
     if len(text) > MAX_LENGTH or not _HOST_NAME.fullmatch(text):
-        raise ValueError(f"'{inert(text, 80)}' is not a domain name")
+        raise ValueError(f"'{sanitize(text, 80)}' is not a domain name")
     return Domain(text.lower())
 
 
@@ -29,7 +29,7 @@ def typed_domain(text: str) -> Domain:
         try:
             name = idna.encode(name, uts46=True).decode()
         except UnicodeError:
-            raise ValueError(f"'{inert(text, 80)}' is not a domain name") from None
+            raise ValueError(f"'{sanitize(text, 80)}' is not a domain name") from None
     return parse_domain(name.removesuffix("."))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from idmx_milter.protocol.domain import MAX_LENGTH, Domain, parse_domain
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
 
 _SELECTOR = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
 _IS_IDMX = re.compile(rb"\s*v\s*=\s*IDMX1\s*(?:;|\Z)")
@@ -27,7 +27,7 @@ class KeyId:
 
     def __post_init__(self) -> None:
         if not _SELECTOR.fullmatch(self.selector) or len(str(self)) > MAX_LENGTH:
-            raise ValueError(f"'{inert(self.selector, 80)}' is not a selector such as 's1'")
+            raise ValueError(f"'{sanitize(self.selector, 80)}' is not a selector such as 's1'")
 
     def __str__(self) -> str:
         return f"{self.selector}._idmxkey.{self.domain}"

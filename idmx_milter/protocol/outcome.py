@@ -9,7 +9,7 @@ from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.problems import Problem
 from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.results import Result, Status, parse_results
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
 
 # Without a problem document these come from a proxy, and by RFC 9110 they invite a retry.
 _RETRYABLE_BARE_STATUSES = {408, 421, 425, 429}
@@ -28,16 +28,16 @@ class Kind(enum.StrEnum):
 class Outcome:
     kind: Kind
     dsn: str  # RFC 3463
-    text: str  # inert, and written for the author of the message
+    text: str  # sanitize, and written for the author of the message
     retry_after: float = 0
 
 
 def unreachable(text: str, dsn: str = "4.4.1") -> Outcome:
-    return Outcome(Kind.UNREACHABLE, dsn, inert(text, 400))
+    return Outcome(Kind.UNREACHABLE, dsn, sanitize(text, 400))
 
 
 def not_idmx(reason: str) -> Outcome:
-    return Outcome(Kind.NOT_IDMX, "2.0.0", inert(reason, 400))
+    return Outcome(Kind.NOT_IDMX, "2.0.0", sanitize(reason, 400))
 
 
 def too_large(host: str, size: int, limit: int) -> Outcome:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
 
 TYPE_PREFIX = "https://idmx-project.org/problems/"
 MEDIA_TYPE = "application/problem+json"
@@ -57,7 +57,7 @@ _BY_URI = {problem_type.uri: problem_type for problem_type in PROBLEM_TYPES}
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """A peer's problem document. Its texts are inert."""
+    """A peer's problem document. Its texts are sanitize."""
 
     uri: str = ""
     detail: str = ""
@@ -74,7 +74,7 @@ class Problem:
 
         def text(name: str, limit: int) -> str:
             value = members.get(name)
-            return inert(value, limit) if isinstance(value, str) else ""
+            return sanitize(value, limit) if isinstance(value, str) else ""
 
         return cls(
             text("type", 100), text("detail", 200) or text("title", 200), text("request_id", 64)

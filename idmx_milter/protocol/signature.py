@@ -13,7 +13,7 @@ from idmx_milter.protocol.components import Components, RequestHead
 from idmx_milter.protocol.digest import format_digest, parse_digest
 from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.protocol.mailbox import Mailbox
-from idmx_milter.protocol.text import inert
+from idmx_milter.protocol.text import sanitize
 
 MESSAGES_PATH = "/v1/messages"
 TAG = "idmx-v1"
@@ -121,7 +121,7 @@ def read_claim(request: RequestHead, now: float) -> Claim:
         base = _base(_component_lines(request, signed), signed.serialised)
         return Claim(signed.key_id, parse_digest(request.field("content-digest")), base, signature)
     except ValueError as error:
-        raise SignatureError(inert(str(error))) from None
+        raise SignatureError(sanitize(str(error))) from None
 
 
 @functools.lru_cache(4)  # a busy sender repeats the field for a second, and it is costly to parse
@@ -165,7 +165,7 @@ def _by_identifier(components: list[Any]) -> dict[str, tuple[str, dict[str, Any]
             raise SignatureError("a covered component is not a string")
         identifier = http_sf.ser((name, parameters))
         if identifier in covered:
-            raise SignatureError(f"{inert(identifier, 100)} is covered twice")
+            raise SignatureError(f"{sanitize(identifier, 100)} is covered twice")
         covered[identifier] = name, parameters
     if missing := [name for name in COVERED if f'"{name}"' not in covered]:
         raise SignatureError(f"the signature must cover {', '.join(missing)}")

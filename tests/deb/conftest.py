@@ -30,7 +30,7 @@ def machine(lab, peer):
     shutil.copy(lab.directory / "roots.pem", machine.path("/usr/local/share/ca-certificates/a.crt"))
     machine.boot()
     machine.sh(f"""
-        echo postfix postfix/main_mailer_type select Internet Site | debconf-set-selections
+        echo postfix postfix/main_mailer_type select Internet BridgeContext | debconf-set-selections
         echo postfix postfix/mailname string example.org | debconf-set-selections
         apt-get install postfix
         useradd alice

@@ -1,0 +1,1 @@
+"""What only commands do. No daemon imports it."""

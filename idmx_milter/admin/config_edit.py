@@ -1,0 +1,53 @@
+"""Changes the configuration file, keeping the operator's comments and layout."""
+
+import os
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+
+import tomlkit
+
+from idmx_milter.admin.accounts import make_directory
+from idmx_milter.config import values
+from idmx_milter.config.load import parse_config, signing_tables
+from idmx_milter.config.model import KeyFile, Signing
+from idmx_milter.config.table import setting_name
+
+
+def template() -> str:
+    return files("idmx_milter").joinpath("config.example.toml").read_text()
+
+
+def with_signing(text: str, signing: Signing) -> str:
+    """Sets one domain's keys, adding its table if there is none."""
+    domain = signing.current.key_id.domain
+    settings = _settings(signing.current, "") | _settings(signing.previous, "previous_")
+    document = tomlkit.parse(text)
+    section = next((name for name in document if setting_name(name) == "signing"), "signing")
+    for name, table in signing_tables(document.get(section, {})):
+        if values.domain(name) == domain:
+            spelled = {setting_name(key): key for key in table}
+            table.update({spelled.get(key, key): value for key, value in settings.items()})
+            return tomlkit.dumps(document)
+    return f'{text.rstrip()}\n\n[{section}."{domain}"]\n{tomlkit.dumps(settings)}'.lstrip()
+
+
+def _settings(key: KeyFile | None, prefix: str) -> dict[str, str]:
+    return {f"{prefix}selector": key.key_id.selector, f"{prefix}key": str(key.path)} if key else {}
+
+
+def write_config(path: Path, text: str) -> None:
+    """Replaces the file in one step, and only with a valid one."""
+    parse_config(text, path)
+    path = path.resolve()
+    if not path.parent.exists():
+        make_directory(path.parent, 0o755)
+    old = path.stat() if path.exists() else None
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+        os.fchmod(file.fileno(), old.st_mode if old else 0o644)
+        if old:
+            os.fchown(file.fileno(), old.st_uid, old.st_gid)
+    Path(file.name).replace(path)

@@ -1,0 +1,81 @@
+"""What a check reports, and what it works from."""
+
+import enum
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+from idmx_milter.admin import accounts
+from idmx_milter.config.model import Config
+from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.settings import Settings
+from idmx_milter.runtime.errors import OperatorError
+
+RUN_SETUP = "run 'postfix-idmx setup'"
+
+
+class Level(enum.StrEnum):
+    OK = "ok"
+    NOTE = "note"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    message: str
+    mend: str | None = None
+    topic: str = ""
+
+
+@dataclass(frozen=True)
+class Subject:
+    config: Config
+    postfix: Postfix
+    settings: Settings
+
+
+Check = Callable[[Subject], Iterable[Finding]]
+
+
+def ok(message: str) -> Finding:
+    return Finding(Level.OK, message)
+
+
+def note(message: str) -> Finding:
+    return Finding(Level.NOTE, message)
+
+
+def warning(message: str, mend: str) -> Finding:
+    return Finding(Level.WARNING, message, mend)
+
+
+def error(message: str, mend: str) -> Finding:
+    return Finding(Level.ERROR, message, mend)
+
+
+def or_ok(findings: Iterable[Finding], message: str) -> list[Finding]:
+    return list(findings) or [ok(message)]
+
+
+def completed(check: Check, subject: Subject) -> list[Finding]:
+    """A check that cannot finish is a finding too, and does not stop the others."""
+    findings = []
+    try:
+        for finding in check(subject):
+            findings.append(finding)  # one by one, so that those before a failure stay
+    except (OperatorError, OSError) as failure:
+        findings.append(error(str(failure), "mend that, then run doctor again for the rest"))
+    return findings
+
+
+def as_account(name: str, check: Check, subject: Subject) -> Iterator[Finding]:
+    """Runs a check with the rights of one account; as root if there is no such account."""
+    if not (account := accounts.find(name)):
+        yield from completed(check, subject)
+        return
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, fork, accounts.become, (account,)) as child:
+        yield from child.submit(completed, check, subject).result()

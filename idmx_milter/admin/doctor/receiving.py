@@ -1,0 +1,106 @@
+"""Checks of the receiving side."""
+
+import asyncio
+import datetime
+import socket
+from collections.abc import Iterator
+
+from cryptography import x509
+
+from idmx_milter.admin import accounts, systemd
+from idmx_milter.admin.doctor.finding import (
+    Finding,
+    Subject,
+    as_account,
+    error,
+    ok,
+    or_ok,
+    warning,
+)
+from idmx_milter.admin.records import service_data
+from idmx_milter.config.model import Inbound
+from idmx_milter.discovery.svcb import look_up
+from idmx_milter.inbound.http.certificate import load_pair
+from idmx_milter.net.addresses import address_records
+from idmx_milter.net.resolver import DnsError
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.runtime.errors import OperatorError
+
+_RENEW_WITHIN = datetime.timedelta(days=14)
+
+
+def _inbound(subject: Subject) -> Inbound:
+    assert subject.config.inbound
+    return subject.config.inbound
+
+
+def bridge(subject: Subject) -> list[Finding]:
+    inbound = _inbound(subject)
+    faults = as_account(accounts.BRIDGE, _bridge_faults, subject)
+    return or_ok(faults, f"the bridge listens on {inbound.listen}")
+
+
+def _bridge_faults(subject: Subject) -> Iterator[Finding]:
+    inbound = _inbound(subject)
+    if inbound.store:
+        from idmx_milter.inbound.store.redis_store import redis_problem
+
+        if problem := redis_problem(inbound.store):
+            yield error(problem, "check inbound.store and the settings of that server")
+    host = {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(inbound.listen.host, inbound.listen.host)
+    try:
+        socket.create_connection((host, inbound.listen.port), timeout=3).close()
+    except OSError as failure:
+        start = systemd.start_command(subject.config, "bridge")
+        yield error(f"nothing answers on {inbound.listen}: {failure.strerror or failure}", start)
+
+
+def certificate(subject: Subject) -> Iterator[Finding]:
+    return as_account(accounts.BRIDGE, _certificate, subject)
+
+
+def _certificate(subject: Subject) -> Iterator[Finding]:
+    inbound = _inbound(subject)
+    try:
+        leaf = load_pair(inbound.certificate, inbound.private_key).leaf
+    except OperatorError as failure:
+        yield error(str(failure), "check inbound.certificate and inbound.private_key")
+        return
+    faults, expires = [], leaf.not_valid_after_utc
+    covered = {
+        name.lower()
+        for extension in leaf.extensions
+        if isinstance(extension.value, x509.SubjectAlternativeName)
+        for name in extension.value.get_values_for_type(x509.DNSName)
+    }
+    for host in dict.fromkeys(name.partition(":")[0] for name in inbound.hostnames):
+        if not covered & {host, f"*.{host.partition('.')[2]}"} and not inbound.trusted_proxies:
+            faults.append(error(f"the certificate does not name {host}", "get one that does"))
+    if (left := expires - datetime.datetime.now(datetime.UTC)) < _RENEW_WITHIN:
+        report, verb = (warning, "expires") if left.total_seconds() > 0 else (error, "expired")
+        faults.append(report(f"the certificate {verb} on {expires:%Y-%m-%d}", "renew it"))
+    yield from or_ok(faults, f"the certificate is valid until {expires:%Y-%m-%d}")
+
+
+def svcb(subject: Subject) -> Iterator[Finding]:
+    inbound = _inbound(subject)
+    for domain in sorted(inbound.domains):
+        try:
+            yield asyncio.run(_svcb(inbound, domain))
+        except DnsError as failure:
+            yield error(f"DNS gave no answer: {failure}", "check the resolver and the name servers")
+
+
+async def _svcb(inbound: Inbound, domain: Domain) -> Finding:
+    found = await look_up(domain)
+    mend = f"publish _idmx.{domain}. IN SVCB {service_data(inbound, domain)}"
+    if not (endpoints := found.advertisement.endpoints):
+        return error(f"{found.absence}, so no mail arrives over IDMX", mend)
+    ours = [e for e in endpoints if str(e).removesuffix(":443") in inbound.hostnames]
+    if not ours:
+        return error(
+            f"_idmx.{domain} leads to {endpoints[0]}, which is not in inbound.hostnames", mend
+        )
+    if not ours[0].hints and not (await address_records(ours[0].target))[0]:
+        return error(f"{ours[0].target} has no address", "publish its A or AAAA record")
+    return ok(f"_idmx.{domain} leads to {ours[0]}")

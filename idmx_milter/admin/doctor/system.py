@@ -1,0 +1,101 @@
+"""Postfix, the daemons and the files, as the accounts that use them see them."""
+
+import os
+import pwd
+import socket
+import stat
+from collections.abc import Iterator
+from functools import partial
+
+from idmx_milter.admin import accounts, layout, systemd
+from idmx_milter.admin.doctor.finding import (
+    RUN_SETUP,
+    Finding,
+    Subject,
+    as_account,
+    error,
+    ok,
+    or_ok,
+)
+from idmx_milter.postfix import names
+from policy_service import netstring
+
+_POLICY_QUESTION = netstring.encode(f"{names.POLICY_MAP} doctor.invalid".encode())
+# Each socket, its daemon, what to say to it and how its answer starts.
+_SOCKETS = (
+    (names.MILTER_SOCKET, "milter", b"\0\0\0\x0dO\0\0\0\x06\0\0\x01\xff\0\x1f\xff\xff", b"\0\0"),
+    (names.lane(0), "milter", b"", b"220 "),
+    (names.POLICY_SOCKET, "policy", _POLICY_QUESTION, b"9:NOTFOUND"),
+)
+
+
+def postfix_runs(subject: Subject) -> Iterator[Finding]:
+    if subject.postfix.is_running():
+        yield ok(f"Postfix {subject.settings['mail_version']} is running")
+    else:
+        yield error("Postfix is not running", "start it")
+    if subject.config.signing and "lmdb" not in subject.postfix.run("postconf", "-m").split():
+        yield error("Postfix cannot read LMDB tables", "install the package postfix-lmdb")
+
+
+def permissions(subject: Subject) -> list[Finding]:
+    return or_ok(
+        _permission_faults(subject), "directories and keys have the right owners and modes"
+    )
+
+
+def _permission_faults(subject: Subject) -> Iterator[Finding]:
+    config = subject.config
+    for directory in layout.directories(config, subject.settings):
+        if not directory.path.is_dir():
+            yield error(f"{directory.path} is missing", RUN_SETUP)
+            continue
+        found = directory.path.stat()
+        wanted = (directory.mode, directory.owner, directory.group)
+        if (stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid) != wanted:
+            owner = pwd.getpwuid(directory.owner).pw_name
+            yield error(
+                f"{directory.path} should be mode {directory.mode:o}, owned by {owner}", RUN_SETUP
+            )
+    if config.signing and not layout.routes_file(config).exists():
+        yield error(f"{layout.routes_file(config)} is missing, which stops all mail", RUN_SETUP)
+    for key in (key for signing in config.signing.values() for key in signing.keys):
+        if key.path.exists() and key.path.stat().st_mode & stat.S_IRWXO:
+            yield error(
+                f"every user can read {key.path}", f"chmod o= {key.path}, then rotate the key"
+            )
+    for account in filter(accounts.find, (accounts.SENDER, accounts.BRIDGE)):
+        yield from as_account(account, partial(_reads_configuration, account), subject)
+
+
+def _reads_configuration(account: str, subject: Subject) -> Iterator[Finding]:
+    path = subject.config.path
+    if not os.access(path, os.R_OK):
+        yield error(f"the user {account} cannot read {path}", f"chmod a+r {path}")
+
+
+def sockets(subject: Subject) -> list[Finding]:
+    faults = as_account(subject.settings["mail_owner"], _socket_faults, subject)
+    return or_ok(faults, "Postfix reaches the milter, the transport and the policy daemon")
+
+
+def _socket_faults(subject: Subject) -> Iterator[Finding]:
+    for path, daemon, question, expected in _SOCKETS:
+        start = systemd.start_command(subject.config, daemon)
+        with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(3)
+            try:
+                link.connect(str(subject.settings.queue_directory / path))
+                link.sendall(question)
+                answer = link.recv(200)
+            except PermissionError:
+                yield error(
+                    f"Postfix may not open {path}", f"{RUN_SETUP}, then restart the {daemon}"
+                )
+            except TimeoutError:
+                yield error(f"the {daemon} daemon does not answer at {path}", "restart it")
+            except OSError:
+                yield error(f"the {daemon} daemon is not listening at {path}", start)
+            else:
+                if not answer.startswith(expected):
+                    yield error(f"{path} answers {answer!r}", "see the mail log for the cause")

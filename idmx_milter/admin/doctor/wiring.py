@@ -1,0 +1,91 @@
+"""Whether main.cf and master.cf do what `setup` would make them do, however they are written."""
+
+import re
+from collections.abc import Iterator
+
+from idmx_milter.admin.doctor.finding import RUN_SETUP, Finding, Subject, error, or_ok, warning
+from idmx_milter.admin.wiring import editor
+from idmx_milter.postfix import names
+from idmx_milter.postfix.names import (
+    MAY_NAME_OUR_ROUTES,
+    is_our_milter,
+    is_our_service,
+    is_our_table,
+)
+from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.syntax import Service, split_list
+
+
+def wiring(subject: Subject) -> list[Finding]:
+    plan = editor.plan(subject.postfix, subject.config)
+    expected = editor.settings_of(subject.postfix, plan.current, plan.wired)
+    findings = list(_services(subject.settings, expected))
+    if subject.config.signing:
+        findings += [*_transport_maps(subject), *_milters(subject.settings)]
+        findings += _transport_parameters(subject.settings, expected)
+    elif plan.was_sending:
+        findings.append(error("Postfix is wired for sending, but there is no [signing]", RUN_SETUP))
+    return or_ok(findings, "main.cf and master.cf are wired")
+
+
+def _services(actual: Settings, expected: Settings) -> Iterator[Finding]:
+    for wanted in filter(is_our_service, expected.services):
+        if not (service := actual.service(wanted.name)):
+            yield error(f"master.cf lacks the service {wanted.name}", RUN_SETUP)
+            continue
+        seen = actual.seen_by(service)
+        differing = [
+            name
+            for name, value in wanted.options.items()
+            if name != "syslog_name" and seen.items(name) != split_list(value)
+        ]
+        if differing:
+            yield error(f"{wanted.name} has the wrong value for {', '.join(differing)}", RUN_SETUP)
+
+
+def _transport_maps(subject: Subject) -> Iterator[Finding]:
+    settings = subject.settings
+    tables = settings.items("transport_maps")
+    if not any(is_our_table(table) and subject.config.routes_table in table for table in tables):
+        yield error(f"transport_maps lacks {subject.config.routes_table}", RUN_SETUP)
+    elif not is_our_table(tables[-1]):
+        yield error(f"{tables[-1]} follows our entry in transport_maps, and loses to it", RUN_SETUP)
+    for name, value in settings.parameters.items():
+        if name not in MAY_NAME_OUR_ROUTES and is_our_table(value):
+            yield error(f"{name} includes the IDMX routes", RUN_SETUP)
+    own = [table for table in tables if not is_our_table(table)]
+    if own and not settings["address_verify_transport_maps"]:
+        yield warning("address verification does not see your transport_maps", RUN_SETUP)
+
+
+def _milters(settings: Settings) -> Iterator[Finding]:
+    lists: list[tuple[str, Service | None]] = [("smtpd_milters", None), ("non_smtpd_milters", None)]
+    lists += [
+        (name, service)
+        for service in settings.services
+        for name, value in service.options.items()
+        if value
+        and name.endswith("smtpd_milters")
+        and not service.name.startswith(names.INBOUND_SMTPD)
+    ]
+    for name, service in lists:
+        milters = settings.seen_by(service).items(name)
+        where = f"{name} of the service {service.key}" if service else name
+        ours = next(filter(is_our_milter, milters), None)
+        if ours is None:
+            report = warning if service else error
+            yield report(f"{where} lacks our milter, so its mail discovers no domains", RUN_SETUP)
+        elif not re.search(r"default_action\s*=\s*accept", ours):
+            yield error(f"in {where}, all mail would stop when our milter does", RUN_SETUP)
+        elif milters[-1] != ours:
+            yield warning(f"our milter is not the last in {where}", RUN_SETUP)
+
+
+def _transport_parameters(actual: Settings, expected: Settings) -> Iterator[Finding]:
+    unset = [
+        name
+        for name, value in expected.parameters.items()
+        if name.startswith("idmx_destination_") and actual[name] != value
+    ]
+    if unset:
+        yield warning(f"{', '.join(unset)}: not as the transport needs", RUN_SETUP)

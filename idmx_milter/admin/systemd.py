@@ -1,0 +1,53 @@
+"""Starts and stops the units of the Debian package, where they are installed."""
+
+import subprocess
+from pathlib import Path
+
+from idmx_milter.config.load import DEFAULT_PATH
+from idmx_milter.config.model import Config
+from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.errors import OperatorError
+
+DAEMONS = ("policy", "milter", "bridge")  # in the order to start them
+
+
+def needed_daemons(config: Config) -> list[str]:
+    return [name for name in DAEMONS if (config.inbound if name == "bridge" else config.signing)]
+
+
+def unit(daemon: str) -> str:
+    return f"postfix-idmx-{daemon}.service"
+
+
+def manages(config: Config) -> bool:
+    """The units run the default configuration, and no other."""
+    return (
+        config.path == DEFAULT_PATH
+        and Path("/run/systemd/system").is_dir()
+        and _systemctl("cat", unit("milter")).returncode == 0
+    )
+
+
+def start_command(config: Config, daemon: str) -> str:
+    if manages(config):
+        return f"systemctl start {unit(daemon)}"
+    option = "" if config.path == DEFAULT_PATH else f" --config {config.path}"
+    return f"postfix-idmx{option} {daemon}"
+
+
+def start(daemon: str) -> None:
+    """Restarts one that runs, since not every setting can be reloaded. It drains first."""
+    for verb in ("enable", "restart"):
+        if _systemctl(verb, unit(daemon)).returncode:
+            raise OperatorError(
+                f"{unit(daemon)} did not start; 'journalctl -u {unit(daemon)}' tells why"
+            )
+
+
+def stop(daemon: str) -> None:
+    if (done := _systemctl("disable", "--now", unit(daemon))).returncode:
+        raise OperatorError(f"{unit(daemon)} did not stop: {sanitize(done.stderr)}")
+
+
+def _systemctl(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(["systemctl", *arguments], capture_output=True, text=True, check=False)

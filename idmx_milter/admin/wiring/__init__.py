@@ -1,0 +1,1 @@
+"""What `setup` changes in main.cf and master.cf."""

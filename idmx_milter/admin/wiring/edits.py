@@ -1,0 +1,157 @@
+"""What `setup` changes in main.cf and master.cf, and how it is taken out again. No I/O."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from idmx_milter.admin.wiring.receiving import inbound_services
+from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services
+from idmx_milter.config.model import Config
+from idmx_milter.postfix import names
+from idmx_milter.postfix.names import (
+    MAY_NAME_OUR_ROUTES,
+    is_our_milter,
+    is_our_service,
+    is_our_table,
+)
+from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.syntax import Service, reference_to, split_list
+
+# IDMX's floor of 25 MiB, with room for trace headers and the queue file's own records.
+MESSAGE_SIZE_LIMIT = 27 * 1024 * 1024
+
+MILTER = (
+    f"{{ unix:{names.MILTER_SOCKET}, protocol=6, default_action=accept,"
+    " connect_timeout=2s, command_timeout=4s, content_timeout=10s }"
+)
+_MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
+_TRANSPORT_MAPS = reference_to("transport_maps")
+_PER_TRANSPORT = r"(destination_\w+|initial_destination_concurrency|transport_rate_delay)"
+_OUR_PARAMETER = re.compile(r"idmx(-smtp)?_\w+")
+# Postfix refuses to deliver if one of these is below message_size_limit.
+_SIZE_LIMITS = ("message_size_limit", "mailbox_size_limit", "virtual_mailbox_limit")
+
+
+@dataclass(frozen=True)
+class SetupRecord:
+    """What setup wrote, so that the operator's later edits can be told from it."""
+
+    main: Mapping[str, tuple[str | None, str]]  # the value before (None if unset) and after
+    options: Mapping[str, list[str]]  # the names of the overrides in each service of ours
+
+
+@dataclass(frozen=True)
+class Files:
+    """What main.cf and master.cf say, unexpanded."""
+
+    main: Mapping[str, str]
+    services: tuple[Service, ...]
+
+
+def wire(files: Files, settings: Settings, config: Config) -> Files:
+    """`files` and `settings` describe a Postfix that is not wired."""
+    main, services = dict(files.main), list(files.services)
+    log_name = settings["syslog_name"]
+    if config.inbound:
+        for name in _SIZE_LIMITS:
+            if 0 < int(settings[name] or 0) < MESSAGE_SIZE_LIMIT:
+                main[name] = str(MESSAGE_SIZE_LIMIT)
+    if config.signing:
+        main |= _outbound_parameters(files.main, settings, config)
+        services = [_with_milter(service) for service in services]
+        smtp_name = settings.smtp_service.name if settings.smtp_service else "smtp"
+        smtp = next((s for s in services if s.name == smtp_name and s.command == "smtp"), None)
+        services += outbound_services(smtp, log_name)
+        for name in files.main:
+            if re.fullmatch(rf"{re.escape(smtp_name)}_{_PER_TRANSPORT}", name):
+                main[names.FALLBACK_TRANSPORT + name.removeprefix(smtp_name)] = f"${{{name}}}"
+    if config.inbound:
+        services += inbound_services(config.inbound, services, log_name)
+    return Files(main, tuple(services))
+
+
+def _outbound_parameters(
+    main: Mapping[str, str], settings: Settings, config: Config
+) -> dict[str, str]:
+    own_maps = main.get("transport_maps", "")
+    routes = (
+        f"pipemap:{{{config.routes_table},socketmap:unix:{names.POLICY_SOCKET}:{names.POLICY_MAP}}}"
+    )
+    changes = {"idmx_milter": MILTER, "transport_maps": _append(own_maps, routes)}
+    # Nothing else may see our routes: `relay_domains = $transport_maps` would relay for them.
+    for name, value in ({"address_verify_transport_maps": "$transport_maps"} | dict(main)).items():
+        if _TRANSPORT_MAPS.search(value) and name not in MAY_NAME_OUR_ROUTES:
+            changes[name] = _TRANSPORT_MAPS.sub(lambda _: own_maps, value).strip()
+    for name in _MILTER_LISTS:
+        changes[name] = _milter_last(main.get(name, ""))
+    return changes | TRANSPORT_PARAMETERS
+
+
+def _with_milter(service: Service) -> Service:
+    """An override that names no milter, as behind a content filter, stays so."""
+    lists = {name: value for name, value in service.options.items() if name in _MILTER_LISTS}
+    return service.with_options({name: _milter_last(v) for name, v in lists.items() if v})
+
+
+def _milter_last(milters: str) -> str:
+    if any(reference_to(name).search(milters) for name in _MILTER_LISTS):
+        return milters  # it inherits ours
+    return _append(milters, "$idmx_milter")
+
+
+def _append(items: str, item: str) -> str:
+    separator = ", " if " " in items else ","  # an override without braces cannot hold a space
+    return f"{items}{separator}{item}" if items else item
+
+
+def record_of(unwired: Files, wired: Files) -> SetupRecord:
+    before = unwired.main
+    return SetupRecord(
+        {n: (before.get(n), after) for n, after in wired.main.items() if before.get(n) != after},
+        {s.name: list(s.options) for s in wired.services if is_our_service(s)},
+    )
+
+
+def with_added_options(wired: Files, current: Files, record: SetupRecord) -> Files:
+    """Keeps the overrides that the operator has added to our services."""
+    present = {service.key: service for service in current.services if is_our_service(service)}
+
+    def keeping(service: Service) -> Service:
+        ours = {*service.options, *record.options.get(service.name, ())}
+        options = present[service.key].options if service.key in present else {}
+        return service.with_options({n: value for n, value in options.items() if n not in ours})
+
+    return Files(wired.main, tuple(map(keeping, wired.services)))
+
+
+def with_fallback_transport(wanted: Files, current: Files) -> Files:
+    """Mail that has fallen back names that service, and would be stuck without it."""
+    name = names.FALLBACK_TRANSPORT
+    if any(service.name == name for service in wanted.services):
+        return wanted
+    return Files(wanted.main, (*wanted.services, *(s for s in current.services if s.name == name)))
+
+
+def unwire(files: Files, record: SetupRecord) -> Files:
+    """Restores what setup changed. From values edited since, it only takes our items out."""
+    main: dict[str, str] = {}
+    for name, value in files.main.items():
+        before, after = record.main.get(name, (None, None))
+        restored = before if value == after else _without_ours(value)
+        if restored is not None and not _OUR_PARAMETER.fullmatch(name):
+            main[name] = restored
+    services = [
+        service.with_options(
+            {n: _without_ours(v) for n, v in service.options.items() if _without_ours(v) != v}
+        )
+        for service in files.services
+        if not is_our_service(service)
+    ]
+    return Files(main, tuple(services))
+
+
+def _without_ours(value: str) -> str:
+    for item in split_list(value):
+        if is_our_table(item) or is_our_milter(item):
+            value = re.sub(rf"(,\s*|\s+|^){re.escape(item)}", "", value, count=1).lstrip(", ")
+    return value

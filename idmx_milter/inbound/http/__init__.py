@@ -1,0 +1,1 @@
+"""The bridge's HTTPS server."""

@@ -1,0 +1,80 @@
+"""The ASGI application: two paths, and a problem document for everything else."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable
+
+from idmx_milter.inbound import report
+from idmx_milter.inbound.context import BridgeContext
+from idmx_milter.inbound.reception import Reception
+from idmx_milter.inbound.refusal import Code, Refusal
+from idmx_milter.inbound.request import HttpRequest, Message, Receive
+from idmx_milter.protocol import documents, problems
+from idmx_milter.protocol.capabilities import CAPABILITIES_PATH, DEFAULT_CACHE_AGE, VERSION
+from idmx_milter.protocol.signature import MESSAGES_PATH
+
+log = logging.getLogger(__name__)
+
+Send = Callable[[Message], Awaitable[None]]
+
+_METHODS = {MESSAGES_PATH: ("POST",), CAPABILITIES_PATH: ("GET", "HEAD")}
+_MAJOR_VERSION = re.compile(r"/(v[0-9]+)(?:/|\Z)")
+_JSON = {"content-type": "application/json"}
+
+
+class App:
+    def __init__(self, context: BridgeContext, reception: Reception) -> None:
+        self.context = context
+        # Held here because the server lets go of a request whose sender has gone.
+        self.running: set[asyncio.Task[object] | None] = set()
+        self._reception = reception
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        self.running.add(task := asyncio.current_task())
+        try:
+            request = HttpRequest(scope, receive, self.context.inbound.trusted_proxies)
+            status, headers, body = await self._respond(request)
+            fields = {**headers, "content-length": str(len(body)), "x-request-id": request.id}
+            lines = [(name.encode(), value.encode()) for name, value in fields.items()]
+            await send({"type": "http.response.start", "status": status, "headers": lines})
+            body = b"" if request.head.method == "HEAD" else body
+            await send({"type": "http.response.body", "body": body})
+        finally:
+            self.running.discard(task)
+
+    async def _respond(self, request: HttpRequest) -> tuple[int, dict[str, str], bytes]:
+        try:
+            _check_target(request)
+            if request.head.path == MESSAGES_PATH:
+                return 200, _JSON, await self._reception.receive(request, self.context)
+            report.capabilities()
+            headers = _JSON | {"cache-control": f"max-age={DEFAULT_CACHE_AGE}"}
+            return 200, headers, self.context.capabilities.encode()
+        except Refusal as refusal:
+            return _problem(request, refusal)
+        except Exception:
+            log.exception("request_id=%s", request.id)
+            return _problem(request, Refusal(Code.INTERNAL_ERROR, "this server has a fault"))
+
+
+def _check_target(request: HttpRequest) -> None:
+    method, path = request.head.method, request.head.path
+    if not request.speaks_idmx:
+        raise Refusal(Code.HTTP2_REQUIRED, "IDMX requires HTTP/2")
+    if path not in _METHODS:
+        if (version := _MAJOR_VERSION.match(path)) and version[1] != VERSION:
+            detail = f"this server speaks IDMX {VERSION}"
+            raise Refusal(Code.UNSUPPORTED_VERSION, detail, members={"versions": [VERSION]})
+        raise Refusal(Code.UNKNOWN_PATH, f"this server has only {' and '.join(_METHODS)}")
+    if method not in _METHODS[path]:
+        allowed = ", ".join(_METHODS[path])
+        raise Refusal(
+            Code.METHOD_NOT_ALLOWED, f"{path} takes {allowed}", headers={"allow": allowed}
+        )
+
+
+def _problem(request: HttpRequest, refusal: Refusal) -> tuple[int, dict[str, str], bytes]:
+    report.refusal(request, refusal)
+    headers = {"content-type": problems.MEDIA_TYPE, **refusal.headers}
+    return refusal.status, headers, documents.encode(refusal.document(request.id))

@@ -1,0 +1,1 @@
+"""Hands received mail to Postfix."""

@@ -1,0 +1,56 @@
+"""What both injectors take and give, and what Postfix's replies mean in IDMX."""
+
+import re
+from dataclasses import dataclass
+from typing import Protocol
+
+from idmx_milter.inbound.refusal import Code
+from idmx_milter.inbound.request import Address
+from idmx_milter.postfix.smtp_client import Reply
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.protocol.mailbox import Mailbox
+from idmx_milter.protocol.results import Status
+from idmx_milter.runtime.spool import Spool
+
+ROUTED = Reply(550, ("5.7.1 An address that holds %, ! or a quoted @ names a route",))
+_ROUTING = re.compile("[%!@]")
+# RFC 3463: bad mailbox, bad mailbox syntax, mailbox has moved
+_NO_SUCH_MAILBOX = ("5.1.1", "5.1.3", "5.1.6")
+
+
+class Unavailable(Exception):
+    """Postfix gave no verdict."""
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    address: Address
+    signing_domain: Domain
+    sender: Mailbox | None
+    recipients: tuple[Mailbox, ...]
+    content: Spool
+    eight_bit: bool
+
+
+class Injector(Protocol):
+    relay: str  # its name in the log
+
+    async def inject(self, arrival: Arrival) -> list[Reply]:
+        """The last word on each recipient; 2xx only if Postfix has the message on disk."""
+
+
+def is_routed(recipient: Mailbox) -> bool:
+    """Postfix would read another destination out of the local part."""
+    return bool(_ROUTING.search(recipient.local))
+
+
+def verdict(reply: Reply) -> tuple[Status, Code | None]:
+    if reply.ok:
+        return Status.ACCEPTED, None
+    if reply.dsn.endswith(".2.2"):
+        return Status.DEFERRED, Code.MAILBOX_FULL  # errors §2 makes it temporary
+    if reply.code < 500:
+        return Status.DEFERRED, Code.TEMPORARY_FAILURE
+    if reply.dsn in _NO_SUCH_MAILBOX:
+        return Status.REJECTED, Code.RECIPIENT_NOT_FOUND
+    return Status.REJECTED, Code.POLICY_REJECTED

@@ -1,0 +1,82 @@
+"""The store of a single bridge: records in SQLite, counters in memory."""
+
+import hashlib
+import math
+import sqlite3
+import time
+from collections import OrderedDict
+from pathlib import Path
+
+from idmx_milter.inbound.store.base import RATE_WINDOW, RETENTION, Record, StoreError
+from idmx_milter.runtime.database import Database
+
+FILE_NAME = "idempotency.sqlite"
+# Rows are appended, and only a short hash goes into the index that is written at random.
+MIGRATIONS = (
+    """
+    CREATE TABLE record (
+        name_hash BLOB NOT NULL UNIQUE,
+        saved INTEGER NOT NULL,
+        sha256 BLOB NOT NULL,
+        response BLOB NOT NULL
+    );
+    CREATE INDEX record_by_age ON record (saved)
+    """,
+)
+_EXPIRED = "SELECT rowid FROM record WHERE saved < ? LIMIT 2000"
+_MAX_COUNTERS = 50_000
+
+
+def name_hash(name: str) -> bytes:
+    return hashlib.sha256(name.encode()).digest()[:16]
+
+
+class SqliteStore:
+    """Claims need no storing, as no other bridge uses the file; so a crash leaves none."""
+
+    def __init__(self, directory: Path) -> None:
+        self._database = Database(directory / FILE_NAME, MIGRATIONS)
+        self._counters: OrderedDict[str, tuple[int, float]] = OrderedDict()  # oldest first
+
+    async def claim(self, name: str) -> Record | None:
+        query = "SELECT sha256, response FROM record WHERE name_hash = ?"
+        try:
+            row = self._database.reader.execute(query, (name_hash(name),)).fetchone()
+        except sqlite3.Error as error:
+            raise StoreError(f"{FILE_NAME}: {error}") from None
+        return Record(*row) if row else None
+
+    async def confirm(self, name: str) -> None:
+        pass
+
+    async def save(self, name: str, record: Record) -> None:
+        row = name_hash(name), int(time.time()), record.sha256, record.response
+        await self._write("INSERT OR REPLACE INTO record VALUES (?, ?, ?, ?)", *row)
+
+    async def release(self, name: str) -> None:
+        pass
+
+    async def count(self, counter: str, more: int) -> tuple[int, int]:
+        now, counters = time.monotonic(), self._counters
+        while counters and (
+            next(iter(counters.values()))[1] <= now or len(counters) > _MAX_COUNTERS
+        ):
+            counters.popitem(last=False)
+        count, ends = counters.get(counter, (0, now + RATE_WINDOW))
+        if more:
+            counters[counter] = count + more, ends
+        return count + more, min(math.ceil(ends - now), RATE_WINDOW)
+
+    async def maintain(self) -> None:
+        oldest_kept = int(time.time()) - RETENTION
+        if self._database.reader.execute(_EXPIRED, (oldest_kept,)).fetchall():
+            await self._write(f"DELETE FROM record WHERE rowid IN ({_EXPIRED})", oldest_kept)
+
+    async def aclose(self) -> None:
+        await self._database.close()
+
+    async def _write(self, statement: str, *values: object) -> None:
+        try:
+            await self._database.write(lambda db: db.execute(statement, values).rowcount)
+        except sqlite3.Error as error:
+            raise StoreError(f"{FILE_NAME}: {error}") from None

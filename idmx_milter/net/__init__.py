@@ -1,0 +1,1 @@
+"""HTTPS, DNS, and which addresses we may reach."""

@@ -1,0 +1,1 @@
+"""The delivery of one message to one domain."""

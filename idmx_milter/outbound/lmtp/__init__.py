@@ -1,0 +1,1 @@
+"""The transport, which takes mail from Postfix's queue."""

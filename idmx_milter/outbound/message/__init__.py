@@ -1,0 +1,1 @@
+"""One message: its bytes, its envelope and how it is recognised."""

@@ -1,0 +1,1 @@
+"""The milter, which sees mail as it is submitted."""

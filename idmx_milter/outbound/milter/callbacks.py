@@ -1,0 +1,234 @@
+"""The milter's callbacks. libmilter runs them in its own threads."""
+
+import asyncio
+import concurrent.futures
+import functools
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import milter
+
+from idmx_milter.outbound.delivery.engine import Engine
+from idmx_milter.outbound.message.content import MessageContent
+from idmx_milter.outbound.message.mail import domain_of
+from idmx_milter.outbound.milter import direct, prefetch
+from idmx_milter.outbound.milter.submission import SmtpPath, Submission, Target
+from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.errors import OperatorError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Context = Any  # milter's context object
+
+# Postfix skips these stages or does not wait for a reply to them. It next waits at DATA.
+_PROTOCOL = (
+    milter.P_NOHELO
+    | milter.P_NOUNKNOWN
+    | milter.P_NR_CONN
+    | milter.P_NR_MAIL
+    | milter.P_NR_RCPT
+    | milter.P_NR_HDR
+    | milter.P_NR_EOH
+    | milter.P_NR_BODY
+    | milter.P_HDR_LEADSPC
+)
+_ACTIONS = milter.DELRCPT | milter.SETSYMLIST
+# Asked for by name, so that the operator's milter_*_macros do not matter.
+_MACROS = {
+    milter.M_CONNECT: "{daemon_port}",
+    milter.M_ENVFROM: "{auth_type} {mail_mailer}",
+    milter.M_ENVRCPT: "{rcpt_mailer}",
+    milter.M_DATA: "i",
+    **dict.fromkeys((milter.M_HELO, milter.M_EOH, milter.M_EOM), ""),  # or each header brings some
+}
+
+
+@dataclass
+class _SmtpClient:
+    client: str
+    client_port: int
+    server_port: int | None
+    submission: Submission | None = None
+
+
+class Milter:
+    """Whatever goes wrong here, Postfix keeps the message."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._direct = direct.DirectDelivery(engine)
+        self.scout = prefetch.RoutePrefetch(engine)
+        self.accepting = True
+
+    def start(self, socket: Path, ended: Callable[[], None]) -> None:
+        for stage in ("connect", "envfrom", "envrcpt", "header", "eoh", "body", "eom", "abort"):
+            silent = stage not in ("eom", "abort")
+            getattr(milter, f"set_{stage}_callback")(_guarded(getattr(self, f"_{stage}"), silent))
+        milter.set_exception_policy(milter.ACCEPT)
+        milter.set_flags(_ACTIONS)
+        milter.setconn(f"unix:{socket}")
+        milter.setbacklog(1024)
+        try:
+            milter.register("postfix-idmx", negotiate=_negotiate, data=_guarded(self._data, False))
+            milter.opensocket(True)
+        except milter.error:
+            raise OperatorError(f"cannot listen on {socket}; run 'postfix-idmx setup'") from None
+        socket.chmod(0o660)
+
+        def serve() -> None:
+            try:
+                milter.main()
+            finally:
+                self._loop.call_soon_threadsafe(ended)
+
+        threading.Thread(target=serve, name="libmilter", daemon=True).start()
+
+    def _wait(self, work: Coroutine[Any, Any, T], timeout: float) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result(timeout)
+        except concurrent.futures.TimeoutError:
+            future.cancel()
+            raise TimeoutError(f"no result in {timeout} s") from None
+
+    def _connect(self, context: Context, _name: str, _family: int, address: object) -> int:
+        client, port = address[:2] if isinstance(address, tuple) else ("", -1)
+        server_port = context.getsymval("{daemon_port}") or ""
+        context.setpriv(
+            _SmtpClient(client, port, int(server_port) if server_port.isdecimal() else None)
+        )
+        return int(milter.NOREPLY)
+
+    def _envfrom(self, context: Context, *arguments: bytes) -> int:
+        connection: _SmtpClient = context.getpriv()
+        connection.submission = self._submission(context, connection, _path(arguments))
+        return int(milter.NOREPLY)
+
+    def _submission(
+        self, context: Context, connection: _SmtpClient, sender: SmtpPath
+    ) -> Submission | None:
+        """None for mail that is not ours to look at."""
+        config = self._engine.config
+        if not self.accepting or config.outbound.rollout.mode == "off":
+            return None
+        # For `sendmail` mail Postfix makes up a client at port 0, and resolves no address.
+        local = connection.client_port == 0 and not context.getsymval("{mail_mailer}")
+        authenticated = bool(context.getsymval("{auth_type}"))
+        if not (local or authenticated):
+            networks = self._engine.discovery.watcher.snapshot.networks
+            if networks.needs_lookups and domain_of(sender.bare) not in config.signing:
+                return None  # spam is not worth a postmap
+            if not networks.trusts(connection.client):
+                return None
+        client = None if local else connection.client
+        return Submission(sender, client, connection.server_port, authenticated)
+
+    def _envrcpt(self, context: Context, *arguments: bytes) -> int:
+        if submission := context.getpriv().submission:
+            path, mailer = _path(arguments), context.getsymval("{rcpt_mailer}") or None
+            submission.targets.append(Target(path, domain_of(path.bare), mailer))
+        return int(milter.NOREPLY)
+
+    def _data(self, context: Context) -> int:
+        submission: Submission | None = context.getpriv().submission
+        if submission is None:
+            return int(milter.ACCEPT)
+        submission.queue_id = context.getsymval("i") or ""
+        looking = any(map(self.scout.must_look_up, submission.targets))
+        planning = not self._direct.plan_at_once(submission)
+        if not looking:
+            self.scout.count_smtp(submission, set())
+        if looking or planning:
+            self._wait(self._prepare(submission, looking, planning), prefetch.DISCOVERY_WAIT + 1)
+        if not submission.direct:
+            return int(milter.ACCEPT)  # its body need not pass through here
+        submission.content = MessageContent(self._engine.config.outbound_dir)
+        hostname = self._engine.discovery.watcher.snapshot.settings["myhostname"]
+        submission.content.feed(submission.received_field(hostname))
+        return int(milter.CONTINUE)
+
+    async def _prepare(self, submission: Submission, looking: bool, planning: bool) -> None:
+        if looking:
+            await self.scout.prepare(submission)
+        if planning:
+            await self._direct.plan(submission)
+
+    def _header(self, context: Context, name: str, value: bytes) -> int:
+        return self._body(context, b"%s:%s\r\n" % (name.encode(), value.replace(b"\n", b"\r\n")))
+
+    def _eoh(self, context: Context) -> int:
+        return self._body(context, b"\r\n")
+
+    def _body(self, context: Context, chunk: bytes) -> int:
+        if submission := context.getpriv().submission:
+            submission.content.feed(chunk)
+        return int(milter.NOREPLY)
+
+    def _eom(self, context: Context) -> int:
+        connection: _SmtpClient = context.getpriv()
+        submission, connection.submission = connection.submission, None
+        if submission is None or not self.accepting:
+            return int(milter.ACCEPT)
+        result = self._wait(self._direct.deliver(submission), direct.PATIENCE + 2)
+        try:
+            for path in dict.fromkeys(path.written for path in result.delivered):
+                context.delrcpt(path)
+            if refusal := result.refusal:
+                context.setreply("550", refusal.dsn, sanitize(refusal.text, 470).replace("%", "%%"))
+        except milter.error:
+            # If Postfix has kept the message, the transport finds the result in the ledger.
+            names = ", ".join(path.written for path in result.delivered)
+            log.warning(
+                "%s: Postfix left before it heard the result; delivered: %s",
+                submission.queue_id,
+                names or "none",
+            )
+            return int(milter.ACCEPT)
+        self._loop.call_soon_threadsafe(self._direct.conclude, submission, result)
+        return int(milter.REJECT if refusal else milter.ACCEPT)
+
+    def _abort(self, context: Context) -> int:
+        _let_go(context)
+        return int(milter.CONTINUE)
+
+
+def _negotiate(context: Context, offered: list[int]) -> int:
+    if offered[0] & _ACTIONS != _ACTIONS or offered[1] & _PROTOCOL != _PROTOCOL:
+        log.error("Postfix offers an old milter protocol; run 'postfix-idmx setup'")
+        return int(milter.REJECT)  # Postfix goes on without this milter
+    offered[:] = [_ACTIONS, _PROTOCOL, 0, 0]
+    for stage, macros in _MACROS.items():
+        context.setsymlist(stage, macros)
+    return int(milter.CONTINUE)
+
+
+def _guarded(callback: Callable[..., int], silent: bool) -> Callable[..., int]:
+    """After an error the message is let go, so that a part of it is never delivered."""
+
+    @functools.wraps(callback)
+    def guarded(context: Context, *arguments: object) -> int:
+        try:
+            return callback(context, *arguments)
+        except Exception as error:
+            expected = isinstance(error, OSError | OperatorError)
+            log.warning("leaving a message to the queue: %s", error, exc_info=not expected)
+            _let_go(context)
+            return int(milter.NOREPLY if silent else milter.ACCEPT)
+
+    return guarded
+
+
+def _let_go(context: Context) -> None:
+    if connection := context.getpriv():
+        connection.submission = None
+
+
+def _path(arguments: tuple[bytes, ...]) -> SmtpPath:
+    written, *parameters = (argument.decode(errors="replace") for argument in arguments)
+    return SmtpPath(written, tuple(parameters))

@@ -1,0 +1,64 @@
+"""One message as the milter learns of it, stage by stage."""
+
+import re
+import time
+from dataclasses import dataclass, field
+from email.utils import formatdate
+
+from idmx_milter.outbound.message.content import MessageContent
+from idmx_milter.outbound.message.mail import Address
+from idmx_milter.protocol.domain import Domain
+
+# Postfix neither rewrites such an address nor fails to remove it.
+_PLAIN = re.compile(r"<[\w+='-]+(?:\.[\w+='-]+)*@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+>", re.ASCII)
+_HARMLESS_PARAMETER = re.compile(
+    r"SIZE=.*|BODY=.*|SMTPUTF8|AUTH=.*|RET=.*|ENVID=.*|ORCPT=.*|NOTIFY=(?:FAILURE|DELAY|,)+", re.I
+)
+
+
+@dataclass(frozen=True, slots=True)
+class SmtpPath:
+    """The argument of MAIL FROM or RCPT TO."""
+
+    written: str  # as the client sent it, and as Postfix wants it back for removal
+    parameters: tuple[str, ...]
+
+    @property
+    def bare(self) -> str:
+        return self.written.removeprefix("<").removesuffix(">")
+
+    @property
+    def is_plain(self) -> bool:
+        """NOTIFY=SUCCESS and XVERP, for example, are for Postfix to act on."""
+        simple = self.written == "<>" or _PLAIN.fullmatch(self.written)
+        return bool(simple) and all(map(_HARMLESS_PARAMETER.fullmatch, self.parameters))
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    path: SmtpPath
+    domain: Domain | None
+    mailer: str | None  # the transport that Postfix has chosen; None for `sendmail` mail
+
+
+@dataclass
+class Submission:
+    sender: SmtpPath
+    client: str | None  # None for `sendmail` mail
+    server_port: int | None
+    authenticated: bool
+    arrived: float = field(default_factory=time.time)
+    queue_id: str = ""
+    targets: list[Target] = field(default_factory=list)
+    # What the milter will deliver itself: each address, with every spelling of it.
+    direct: dict[Address, list[SmtpPath]] = field(default_factory=dict)
+    content: MessageContent | None = None
+
+    def received_field(self, hostname: str) -> bytes:
+        """In place of Postfix's own, which no milter sees."""
+        literal = f"IPv6:{self.client}" if ":" in (self.client or "") else self.client
+        return (
+            f"Received: from [{literal}] (unknown [{literal}])\r\n"
+            f"\tby {hostname} (postfix-idmx) with ESMTP{'A' if self.authenticated else ''}"
+            f" id {self.queue_id};\r\n\t{formatdate(self.arrived, localtime=True)}\r\n"
+        ).encode()

@@ -1,0 +1,185 @@
+"""What Postfix is set to do now, read again whenever one of its files changes."""
+
+import asyncio
+import ipaddress
+import pwd
+import shutil
+import socket
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from idmx_milter.postfix import names
+from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.names import is_our_service, is_our_table
+from idmx_milter.postfix.networks import Networks
+from idmx_milter.postfix.settings import Settings
+
+DOMAIN_LISTS = (
+    "mydestination",
+    "virtual_alias_domains",
+    "virtual_mailbox_domains",
+    "relay_domains",
+)
+_WATCHED = (*DOMAIN_LISTS, "transport_maps", "smtp_tls_policy_maps", "mynetworks")
+_SIGNS_OF_A_FILTER = ("content_filter", "smtpd_proxy_filter", "receive_override_options")
+_SUFFIXES = {"hash": ".db", "btree": ".db", "lmdb": ".lmdb", "cdb": ".cdb"}
+
+
+class PostfixSnapshot:
+    """Compares by identity, so that what was derived from it can be kept under it."""
+
+    def __init__(self, postfix: Postfix) -> None:
+        self.postfix = postfix
+        self._files = [postfix.config_dir / name for name in ("main.cf", "master.cf")]
+        self._stamps = self._stamp()  # before reading, so that no change can slip between
+        self.settings = settings = postfix.settings()
+        self.routing = settings.seen_by(settings.service(settings["rewrite_service_name"]))
+        self.smtp = settings.seen_by(settings.smtp_service)
+        self.own_transport_maps = [
+            t for t in self.routing.items("transport_maps") if not is_our_table(t)
+        ]
+        entries = [e for name in _WATCHED for e in self.routing.items(name) + self.smtp.items(name)]
+        self._files += dict.fromkeys(filter(None, map(_file_of, entries)))
+        self._stamps += self._stamp()[2:]
+        self.changed_at = max(self._stamps) / 1e9
+        self._policy_socket = settings.queue_directory / names.POLICY_SOCKET
+        self.networks = Networks(settings.items("mynetworks"), self.lookup)
+
+    def is_current(self) -> bool:
+        return self._stamp() == self._stamps
+
+    def lookup(self, tables: Sequence[str], keys: Iterable[str]) -> dict[str, str]:
+        return self.postfix.lookup(tables, keys, self.settings.queue_directory)
+
+    def policy_changed_at(self) -> float:
+        """The policy daemon touches its socket when it starts and when it reloads."""
+        return _changed_ns(self._policy_socket) / 1e9
+
+    @cached_property
+    def postfix_uid(self) -> int:
+        return pwd.getpwnam(self.settings["mail_owner"]).pw_uid
+
+    @cached_property
+    def default_transport(self) -> str:
+        return self.routing["default_transport"].partition(":")[0]
+
+    @cached_property
+    def own_transports(self) -> frozenset[str]:
+        """Those for our own domains, and for mail that is refused."""
+        classes = ("local_transport", "virtual_transport", "relay_transport")
+        return frozenset(["error", *(self.routing[name].partition(":")[0] for name in classes)])
+
+    @cached_property
+    def local_domains(self) -> frozenset[str]:
+        """Our own domains, as far as they are known without a table lookup."""
+        return frozenset(item.lower() for name in DOMAIN_LISTS for item in self.routing.items(name))
+
+    @cached_property
+    def hostnames(self) -> frozenset[str]:
+        """Every name under which this Postfix writes a Received field."""
+        overridden = (service.options.get("myhostname") for service in self.settings.services)
+        return frozenset(filter(None, [self.settings["myhostname"], *overridden]))
+
+    @cached_property
+    def deferred_transports(self) -> list[str]:
+        manager = self.settings.service(self.settings["queue_service_name"])
+        return self.settings.seen_by(manager).items("defer_transports")
+
+    @cached_property
+    def has_pipe(self) -> bool:
+        """Whether a command may get mail. The stock master.cf names some that nobody has."""
+        pipes = (s.arguments for s in self.settings.services if s.command == "pipe")
+        programs = (word[5:] for words in pipes for word in words if word.startswith("argv="))
+        return any(map(_may_exist, programs))
+
+    @cached_property
+    def has_filter(self) -> bool:
+        """Whether a filter may hand mail back, and so pass for its source."""
+        theirs = (self.settings.seen_by(s) for s in self.settings.services if not is_our_service(s))
+        return any(settings[name] for settings in theirs for name in _SIGNS_OF_A_FILTER)
+
+    @cached_property
+    def source_addresses(self) -> tuple[str, ...]:
+        """Those that Postfix's SMTP client would bind, as SPF and PTR records expect them."""
+        sources = []
+        for parameter, version in (("smtp_bind_address", 4), ("smtp_bind_address6", 6)):
+            listening = _addresses(self.smtp, "inet_interfaces", version)
+            implied = listening if len(listening) == 1 and not listening[0].is_loopback else []
+            sources += [str(a) for a in (_addresses(self.smtp, parameter, version) or implied)[:1]]
+        return tuple(sources)
+
+    def is_own_address(self, address: str) -> bool:
+        """By Postfix's own idea of this host. Loopback is for `allow_networks` to judge."""
+        ip = ipaddress.ip_address(address)
+        if ip.is_loopback:
+            return False
+        lists = ("inet_interfaces", "proxy_interfaces")
+        if any(ip in _addresses(self.settings, name, ip.version) for name in lists):
+            return True
+        return self.settings["inet_interfaces"] == "all" and _is_local(address)
+
+    def _stamp(self) -> list[int]:
+        return [_changed_ns(file) for file in self._files]
+
+
+class SnapshotWatcher:
+    def __init__(self, postfix: Postfix) -> None:
+        self.postfix = postfix
+        self.snapshot = PostfixSnapshot(postfix)  # the last one read; `current` checks it
+        self._lock = asyncio.Lock()
+
+    async def current(self) -> PostfixSnapshot:
+        """Raises PostfixError while the configuration cannot be read."""
+        if not self.snapshot.is_current():
+            async with self._lock:
+                if not self.snapshot.is_current():
+                    self.snapshot = await asyncio.to_thread(PostfixSnapshot, self.postfix)
+        return self.snapshot
+
+
+def _changed_ns(file: Path) -> int:
+    try:
+        return file.stat().st_ctime_ns
+    except OSError:
+        return 0
+
+
+def _may_exist(program: str) -> bool:
+    try:
+        Path(program).stat()
+    except FileNotFoundError:
+        return not program or shutil.which(program) is not None
+    except OSError:
+        pass  # in a directory that is closed to us
+    return True
+
+
+def _file_of(entry: str) -> Path | None:
+    kind, _, name = entry.lstrip("!").removeprefix("proxy:").rpartition(":")
+    is_file = name.startswith("/") and ":" not in kind
+    return Path(name + _SUFFIXES.get(kind, "")) if is_file else None
+
+
+def _addresses(
+    settings: Settings, parameter: str, version: int
+) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    found = []
+    for item in settings.items(parameter):
+        try:
+            found.append(ipaddress.ip_address(item.strip("[]")))
+        except ValueError:
+            continue  # `all`, `loopback-only` or a host name
+    return [address for address in found if address.version == version]
+
+
+def _is_local(address: str) -> bool:
+    """The kernel picks a local destination as its own source. Nothing is sent."""
+    try:
+        with socket.socket(
+            socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM
+        ) as probe:
+            probe.connect((address, 9))
+            return bool(probe.getsockname()[0] == address)
+    except OSError:
+        return False

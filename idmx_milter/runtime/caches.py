@@ -1,0 +1,82 @@
+"""Two ways not to do the same work twice: share it while it runs, and remember it briefly."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+T = TypeVar("T")
+
+_MAX_ENTRIES = 20_000
+_SWEEP_EVERY = 60
+
+
+class SingleFlight(Generic[Key, T]):
+    """One task for each key. It runs to its end even if those who wait for it give up."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[Key, asyncio.Task[T]] = {}
+
+    def start(self, key: Key, work: Callable[[], Coroutine[Any, Any, T]]) -> "asyncio.Task[T]":
+        if key not in self.tasks:
+            self.tasks[key] = asyncio.create_task(work())
+            self.tasks[key].add_done_callback(lambda _: self._land(key))
+        return self.tasks[key]
+
+    async def join(self, key: Key, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return await asyncio.shield(self.start(key, work))
+
+    def _land(self, key: Key) -> None:
+        task = self.tasks.pop(key)
+        if not task.cancelled():
+            task.exception()  # whoever still waits gets it; asyncio need not report it
+
+
+class TtlCache(Generic[Key, T]):
+    """Values with a lifetime, in bounded memory. Safe to use from several threads."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Key, tuple[T, float]] = {}
+        self._sweep_at = 0.0
+
+    def get(self, key: Key) -> T | None:
+        entry = self._entries.get(key)
+        return entry[0] if entry and entry[1] > time.monotonic() else None
+
+    def set(self, key: Key, value: T, lifetime: float) -> None:
+        now = time.monotonic()
+        if len(self._entries) >= _MAX_ENTRIES:
+            self.clear()
+        elif now > self._sweep_at:
+            self._sweep_at = now + _SWEEP_EVERY
+            self._entries = {
+                k: entry for k, entry in self._entries.copy().items() if entry[1] > now
+            }
+        self._entries[key] = (value, now + lifetime)
+
+    def forget(self, key: Key) -> None:
+        self._entries.pop(key, None)
+
+    def clear(self) -> None:
+        self._entries = {}
+
+
+class LookupCache(Generic[Key, T]):
+    """`look_up` returns a value and the seconds for which it holds. Errors are not kept."""
+
+    def __init__(self, look_up: Callable[[Key], Awaitable[tuple[T, float]]]) -> None:
+        self._look_up = look_up
+        self._known: TtlCache[Key, T] = TtlCache()
+        self._flights: SingleFlight[Key, T] = SingleFlight()
+
+    def peek(self, key: Key) -> T | None:
+        return self._known.get(key)
+
+    async def get(self, key: Key) -> T:
+        return self.peek(key) or await self._flights.join(key, lambda: self._fetch(key))
+
+    async def _fetch(self, key: Key) -> T:
+        value, lifetime = await self._look_up(key)
+        self._known.set(key, value, lifetime)
+        return value

@@ -1,0 +1,99 @@
+"""What the three daemons share: start-up, signals, sockets and systemd's protocol."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+
+from idmx_milter import __version__
+from idmx_milter.runtime.errors import OperatorError
+
+log = logging.getLogger(__name__)
+
+
+class Daemon:
+    """Create it first, so that an early signal is not fatal; call `serve` when ready."""
+
+    def __init__(self, config_path: Path, testing: bool) -> None:
+        self._config_path = config_path
+        self._testing = testing
+        self._stopping = asyncio.Event()
+        self._reload_wanted = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self.stop)
+        loop.add_signal_handler(signal.SIGINT, self.stop)
+        loop.add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
+        os.umask(0o077)
+        _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def serve(self, reload: Callable[[], Awaitable[None]]) -> None:
+        """Runs until told to stop. `reload` is called on SIGHUP, and may refuse by raising."""
+        if self._testing:
+            log.warning("[testing] is set in %s; do not use it for real mail", self._config_path)
+        log.info("started, version %s", __version__)
+        _notify("READY=1")
+        chores = [asyncio.create_task(_feed_watchdog()), asyncio.create_task(self._reload(reload))]
+        await self._stopping.wait()
+        _notify("STOPPING=1")
+        log.info("stopping")
+        for chore in chores:
+            chore.cancel()
+
+    async def _reload(self, reload: Callable[[], Awaitable[None]]) -> None:
+        while await self._reload_wanted.wait():
+            self._reload_wanted.clear()
+            try:
+                await reload()
+            except (OperatorError, OSError) as error:
+                log.error("keeping the old settings: %s", error)
+            except Exception:
+                log.exception("keeping the old settings")
+            else:
+                log.info("reloaded %s", self._config_path)
+
+
+async def _feed_watchdog() -> None:
+    if microseconds := int(os.environ.get("WATCHDOG_USEC", 0)):
+        while True:
+            _notify("WATCHDOG=1")
+            await asyncio.sleep(microseconds / 1e6 / 4)
+
+
+def _notify(state: str) -> None:
+    """sd_notify(3)."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link, contextlib.suppress(OSError):
+            path = "\0" + address[1:] if address.startswith("@") else address
+            link.sendto(state.encode(), socket.MSG_DONTWAIT, path)
+
+
+@contextlib.contextmanager
+def only_instance(directory: Path, name: str) -> Iterator[None]:
+    """Holds a lock, so that a socket file found at start-up is known to be stale."""
+    if not directory.is_dir():
+        raise OperatorError(f"{directory} is missing; run 'postfix-idmx setup'")
+    with (directory / f"{name}.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OperatorError(f"another 'postfix-idmx {name}' is running") from None
+        yield
+
+
+def listen_for_postfix(path: Path) -> socket.socket:
+    """The directory is set-group-ID, which gives the socket Postfix's group."""
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    path.chmod(0o660)
+    return listener

@@ -1,0 +1,144 @@
+"""Durable SQLite storage: versioned schemas and group commit."""
+
+import asyncio
+import contextlib
+import logging
+import sqlite3
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from idmx_milter.runtime.errors import OperatorError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Change = Callable[[sqlite3.Connection], Any]
+Batch = list[tuple[Change, "asyncio.Future[Any]"]]
+
+_LAZY_DELAY = 0.25
+
+
+def open_durable(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
+    """Opens or creates the database. `migrations[n]` leads from version n to n + 1."""
+    try:
+        connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        connection.execute("PRAGMA journal_mode=WAL")
+        connection.execute("PRAGMA synchronous=FULL")
+        connection.execute("PRAGMA journal_size_limit=16777216")
+        connection.execute("PRAGMA secure_delete=FAST")
+        version = _version(connection, path, migrations)
+        for number, script in enumerate(migrations[version:], version + 1):
+            connection.executescript(
+                f"BEGIN IMMEDIATE;{script};PRAGMA user_version={number};COMMIT"
+            )
+    except sqlite3.Error as error:
+        raise OperatorError(f"{path}: {error}") from None
+    return connection
+
+
+def open_read_only(path: Path, migrations: Sequence[str]) -> sqlite3.Connection | None:
+    """A connection that never waits for a lock, or None if nothing is stored yet."""
+    if not path.exists():
+        return None
+    connection = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=0)
+    connection.row_factory = sqlite3.Row
+    if _version(connection, path, migrations) == 0:
+        connection.close()
+        return None
+    return connection
+
+
+def _version(connection: sqlite3.Connection, path: Path, migrations: Sequence[str]) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > len(migrations):
+        raise OperatorError(f"{path}: format {version} is from a later release; install that again")
+    return version
+
+
+class Database:
+    """Reads on the event loop; writes in a thread, one fsync for all that wait.
+
+    Changes are committed in the order given. One that raises fails its whole batch.
+    """
+
+    def __init__(self, path: Path, migrations: Sequence[str]) -> None:
+        self._path = path
+        self._writer = open_durable(path, migrations)
+        self.reader = sqlite3.connect(path, isolation_level=None)
+        self.reader.row_factory = sqlite3.Row
+        self._loop = asyncio.get_running_loop()
+        self._queue: Batch = []
+        self._wanted = False  # whether anyone is waiting for what is queued
+        self._committing = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._batches: SimpleQueue[Batch | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._commit_batches, name="commit", daemon=True)
+        self._thread.start()
+
+    def write(self, change: Callable[[sqlite3.Connection], T]) -> "asyncio.Future[T]":
+        """Done once the change is on disk. Raises sqlite3.Error if it is not."""
+        future = self._enqueue(change)
+        if not self._wanted:
+            self._wanted = True
+            self._loop.call_soon(self._start)  # others may join in this round of the loop
+        return future
+
+    def write_later(self, change: Change) -> "asyncio.Future[Any]":
+        """For changes that a crash may lose: they ride with the next commit."""
+        future = self._enqueue(change)
+        future.add_done_callback(self._log_failure)
+        if self._timer is None:
+            self._timer = self._loop.call_later(_LAZY_DELAY, self._start_lazy)
+        return future
+
+    async def close(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            await self.write(lambda _: None)
+        self._batches.put(None)
+        self._thread.join()
+        self.reader.close()
+        self._writer.close()
+
+    def _enqueue(self, change: Change) -> "asyncio.Future[Any]":
+        future = self._loop.create_future()
+        self._queue.append((change, future))
+        return future
+
+    def _log_failure(self, future: "asyncio.Future[Any]") -> None:
+        if not future.cancelled() and (error := future.exception()):
+            log.warning("%s: %s", self._path, error)
+
+    def _start_lazy(self) -> None:
+        self._timer, self._wanted = None, bool(self._queue)
+        self._start()
+
+    def _start(self) -> None:
+        if self._wanted and not self._committing:
+            self._batches.put(self._queue)
+            self._queue, self._wanted, self._committing = [], False, True
+
+    def _commit_batches(self) -> None:
+        while (batch := self._batches.get()) is not None:
+            outcome: list[Any] | Exception
+            try:
+                self._writer.execute("BEGIN IMMEDIATE")
+                with self._writer:
+                    outcome = [change(self._writer) for change, _ in batch]
+            except Exception as error:
+                outcome = error
+            self._loop.call_soon_threadsafe(self._finish, batch, outcome)
+            del batch, outcome  # or they would live until the next commit
+
+    def _finish(self, batch: Batch, outcome: list[Any] | Exception) -> None:
+        self._committing = False
+        self._start()
+        for index, (_, future) in enumerate(batch):
+            if future.done():
+                continue
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome[index])

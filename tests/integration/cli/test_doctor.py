@@ -1,0 +1,83 @@
+import pytest
+
+
+@pytest.fixture(scope="module")
+def host(lab):
+    return lab.host("a.test", sends=True, receives=True, dkim=True)
+
+
+def problems(host):
+    report = host.cli_json("doctor")
+    found = [f for f in report["findings"] if f["level"] in ("error", "warning")]
+    assert all(finding["mend"] for finding in found)
+    assert report["ok"] == all(finding["level"] != "error" for finding in found)
+    return [f"{f['level']} {f['topic']}: {f['message']}" for f in found if f["topic"] != "config"]
+
+
+def test_a_sound_set_up_passes(host):
+    assert problems(host) == []
+    printed = host.cli("doctor").stdout
+    assert "the milter delivers mail submitted to smtp/inet directly" in printed
+
+
+def test_it_says_why_the_milter_does_not_deliver_directly(host):
+    host.postconf("-P", "smtp/inet/content_filter=scan:")
+    printed = host.cli("doctor", check=False).stdout
+    host.postconf("-PX", "smtp/inet/content_filter")
+    assert "smtp/inet is delivered from the queue: content_filter is set" in printed
+    assert "idmx-in has the wrong value for content_filter" in printed
+
+
+def test_it_reports_every_problem_at_once(lab, host):
+    host.policy.kill()
+    host.bridge.kill()
+    host.postconf(
+        non_smtpd_milters="",
+        maximal_queue_lifetime="1h",
+        message_size_limit="10240000",
+        relayhost="[relay.test]",
+        relay_domains="$transport_maps",
+        smtpd_client_restrictions="reject_plaintext_session",
+    )
+    host.postconf("-M", "submission/inet=submission inet n - y - - smtpd -o smtpd_milters=inet:x:1")
+    host.postconf("-P", "idmx/unix/lmtp_line_length_limit=998")
+    host.postconf("-MX", "idmx-cleanup/unix")
+    (host.queue_dir / "idmx").chmod(0o2755)
+    (host.directory / "keys/a.test.s1.pem").chmod(0o644)
+    lab.dns.set("s1._idmxkey.a.test", "TXT", '"v=IDMX1; k=ed25519; p=' + "A" * 43 + '="')
+    lab.dns.set("_idmx.a.test", "SVCB", "1 elsewhere.test.")
+    lab.ca.issue(host.directory / "tls", "other.test", days=3)
+    found = "\n".join(problems(host))
+    for expected in (
+        "error wiring: master.cf lacks the service idmx-cleanup",
+        "error wiring: idmx has the wrong value for lmtp_line_length_limit",
+        "error wiring: relay_domains includes the IDMX routes",
+        "error wiring: non_smtpd_milters lacks our milter",
+        "warning wiring: smtpd_milters of the service submission/inet lacks our milter",
+        "queue/idmx should be mode 2750",
+        "error permissions: every user can read",
+        "error daemons: the policy daemon is not listening",
+        "error keys: the record at s1._idmxkey.a.test holds another key",
+        "warning routing: no mail goes over IDMX",
+        "error queue: maximal_queue_lifetime is 1h",
+        "error injection: message_size_limit is 10240000",
+        "error bridge: nothing answers on",
+        "error certificate: the certificate does not name idmx.a.test",
+        "warning certificate: the certificate expires",
+        "error svcb: _idmx.a.test leads to elsewhere.test:443",
+        "error restrictions: reject_plaintext_session",
+    ):
+        assert expected in found
+    assert "milter daemon" not in found
+    assert host.cli("doctor", check=False).returncode == 1
+
+
+def test_it_looks_at_the_sockets_as_postfix_does(host):
+    (host.queue_dir / "idmx").chmod(0o700)
+    assert "error daemons: Postfix may not open idmx/milter" in problems(host)
+
+
+def test_a_broken_file_is_a_finding_too(host):
+    host.config_file.write_text("[outbound")
+    [finding] = host.cli_json("doctor")["findings"]
+    assert (finding["level"], finding["topic"]) == ("error", "config")

@@ -1,0 +1,113 @@
+"""The operator's filters and restrictions see IDMX mail as they see SMTP mail from outside."""
+
+import pytest
+
+from tests.integration.inbound.spam_milter import SpamFilter
+from tests.lab import wait_for
+from tests.lab.client import Connection, Sender
+from tests.lab.namespace import add_address
+
+REFUSED, DEFERRED = "rejected policy_rejected", "deferred temporary_failure"
+
+
+@pytest.fixture(scope="module")
+def host(lab):
+    host = lab.host(
+        "b.test", receives=True, config={"inbound": {"listen": "[::]:443"}}, start=False
+    )
+    SpamFilter(lab, host)
+    rules = "named@ reject_unknown_client_hostname\nhangup@ 521 5.7.1 go away"
+    listed = host.table("trusted", "203.0.113.16/28 OK", "cidr")
+    host.postconf(
+        mynetworks=f"127.0.0.0/8 203.0.113.7 {listed}",
+        smtpd_recipient_restrictions=f"check_recipient_access {host.table('access', rules)}",
+        virtual_alias_maps="inline:{named@b.test=bob@b.test}",
+        smtpd_tls_security_level="encrypt",
+        smtpd_client_message_rate_limit="1",
+        default_process_limit="3",
+        inet_protocols="ipv4",
+    )
+    host.start()
+    return host
+
+
+def seen_by_filter(host, sender, **connection):
+    post = sender.post(host)
+    assert sender.send(host, post, **connection).results == ["accepted"]
+    return host.wait_for_mail(post.tag)[0].fields("X-Seen")[0]
+
+
+def test_the_filter_sees_each_client_over_ipv4_and_ipv6(lab, host, sender):
+    four, six = lab.new_address("four.a.test"), lab.new_address("six.a.test", version=6)
+    other = Sender(lab, "other.test")
+    for _ in range(2):
+        assert seen_by_filter(host, sender, source=four) == f"four.a.test {four} a.test"
+        assert seen_by_filter(host, other, source=four) == f"four.a.test {four} other.test"
+        assert seen_by_filter(host, other, source=six, address=six).startswith(f"six.a.test {six}")
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "10.1.2.3", "203.0.113.7", "203.0.113.20"])
+def test_the_filter_never_sees_an_internal_address(host, sender, address):
+    add_address(address)
+    assert seen_by_filter(host, sender, source=address) == "[192.0.2.1] 192.0.2.1 a.test"
+
+
+@pytest.mark.parametrize(
+    ("reply", "result"), [("554 5.7.1 It is spam", REFUSED), ("451 4.7.1 Not now", DEFERRED)]
+)
+def test_the_filters_refusal_reaches_the_sender(host, sender, reply, result):
+    post = sender.post(host, ["bob", "nobody"], fields=f"X-Reply: {reply}\r\n".encode())
+    response = sender.send(host, post)
+    assert response.results == [result, "rejected recipient_not_found"]
+    assert response.json["results"][0]["problem"]["detail"] == reply
+    assert sender.deliver(host)[0] == ["accepted"]
+    host.drain()
+    assert not host.mail(post.tag)
+
+
+def test_a_banned_client_is_refused_and_the_next_is_not(lab, host, sender):
+    source = lab.new_address("banned.a.test")
+    assert Sender(lab, "banned.test").deliver(host)[0] == [REFUSED]
+    assert sender.send(host, sender.post(host), source=source).results == [REFUSED]
+    assert sender.deliver(host)[0] == ["accepted"]
+
+
+def test_reverse_dns_rules_get_only_a_confirmed_name(lab, host, sender):
+    honest, lying = lab.new_address("honest.a.test"), lab.new_address("lying.a.test")
+    lab.dns.set("lying.a.test", "A", honest)
+    assert sender.send(host, sender.post(host, ["named"]), source=honest).results == ["accepted"]
+    assert sender.send(host, sender.post(host, ["named"]), source=lying).results == [DEFERRED]
+
+
+def test_a_rule_that_hangs_up_refuses_only_its_recipient(host, sender):
+    results, tag = sender.deliver(host, ["bob", "hangup", "carol"])
+    assert results == [DEFERRED, REFUSED, DEFERRED]
+    assert not host.mail(tag)
+
+
+def test_a_burst_shares_the_few_smtpd_processes(lab, host, sender):
+    posts = [sender.post(host) for _ in range(40)]
+    connections = len(host.log_lines("idmx-in", ": connect from"))
+    with Connection(lab, host) as link:
+        streams = [link.begin(post) for post in posts]
+        for stream, post in zip(streams, posts, strict=True):
+            link.write(stream, post.body, end=True)
+        assert [link.response(stream).results for stream in streams] == [["accepted"]] * 40
+    host.drain()
+    assert [len(host.mail(post.tag)) for post in posts] == [1] * 40
+    assert len(host.log_lines("idmx-in", ": connect from")) - connections < 40
+
+
+def test_postfix_reload_reaches_a_busy_bridge(host, sender):
+    assert sender.deliver(host, ["newcomer", "bob"])[0][0] == "rejected recipient_not_found"
+    host.postconf(virtual_alias_maps="inline:{newcomer@b.test=bob@b.test}")
+    host.reload_postfix()
+    wait_for(lambda: sender.deliver(host, ["newcomer", "bob"])[0][0] == "accepted")
+
+
+def test_no_mail_goes_in_unless_xclient_works(host, sender):
+    host.postconf("-P", "idmx-in/unix/smtpd_authorized_xclient_hosts=")
+    host.reload_postfix()
+    wait_for(lambda: sender.send(host, sender.post(host)).refusal == (503, "postfix_unavailable"))
+    host.wait_for_log("warning", "XCLIENT failed: 550")
+    assert not host.log_lines("idmx-in", "client=localhost")

@@ -1,0 +1,47 @@
+"""Work that a daemon repeats in the background."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Awaitable, Callable
+
+from idmx_milter.runtime.errors import OperatorError
+
+log = logging.getLogger(__name__)
+
+_PAUSE_AFTER_FAILURE = 1
+
+
+class Chores:
+    """A chore that fails goes on. A lasting fault is logged once, and so is its end."""
+
+    def __init__(self, expected: tuple[type[Exception], ...] = ()) -> None:
+        """Errors that are `expected`, like those of files and stores, get no traceback."""
+        self._expected = (OperatorError, OSError, sqlite3.Error, *expected)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def every(self, seconds: float, subject: str, chore: Callable[[], Awaitable[None]]) -> None:
+        """Runs it now, and again that long after each run has ended."""
+        self._tasks.append(asyncio.create_task(self._repeat(seconds, subject, chore)))
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _repeat(
+        self, seconds: float, subject: str, chore: Callable[[], Awaitable[None]]
+    ) -> None:
+        complaint = None
+        while True:
+            try:
+                await chore()
+            except Exception as error:
+                if complaint != (complaint := str(error)):
+                    unexpected = not isinstance(error, self._expected)
+                    log.warning("%s: %s", subject, complaint, exc_info=unexpected)
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+            else:
+                if complaint is not None:
+                    log.info("%s: in order again", subject)
+                complaint = None
+                await asyncio.sleep(seconds)

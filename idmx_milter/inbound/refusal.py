@@ -39,6 +39,7 @@ class Code(enum.Enum):
     RECIPIENT_NOT_FOUND = enum.auto(), problems.RECIPIENT_NOT_FOUND
     MAILBOX_FULL = enum.auto(), problems.MAILBOX_FULL
     POLICY_REJECTED = enum.auto(), problems.POLICY_REJECTED
+    RATE_LIMITED = enum.auto(), problems.RATE_LIMITED
     TEMPORARY_FAILURE = enum.auto(), problems.TEMPORARY_FAILURE
 
     def __init__(self, _number: object, problem_type: problems.ProblemType) -> None:

@@ -7,6 +7,17 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 PEM = serialization.Encoding.PEM
+_SIGNS = x509.KeyUsage(
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    key_cert_sign=True,
+    crl_sign=True,
+    encipher_only=False,
+    decipher_only=False,
+)
 
 
 def _name(text):
@@ -17,8 +28,8 @@ class Authority:
     def __init__(self, directory):
         self._key = ec.generate_private_key(ec.SECP256R1())
         self.certificate = directory / "ca.pem"
-        root = self._sign("Lab CA", self._key, 90, x509.BasicConstraints(ca=True, path_length=0))
-        self.certificate.write_bytes(root)
+        authority = x509.BasicConstraints(ca=True, path_length=0)
+        self.certificate.write_bytes(self._sign("Lab CA", self._key, 90, authority, _SIGNS))
 
     def issue(self, stem, *names, days=90, key=None, key_format=serialization.PrivateFormat.PKCS8):
         """Writes `<stem>.crt` and `<stem>.key`, and returns both paths."""
@@ -29,9 +40,9 @@ class Authority:
         private_key.write_bytes(key.private_bytes(PEM, key_format, serialization.NoEncryption()))
         return certificate, private_key
 
-    def _sign(self, subject, key, days, extension):
+    def _sign(self, subject, key, days, *extensions):
         now = datetime.datetime.now(datetime.UTC)
-        return (
+        builder = (
             x509.CertificateBuilder()
             .subject_name(_name(subject))
             .issuer_name(_name("Lab CA"))
@@ -39,7 +50,13 @@ class Authority:
             .serial_number(x509.random_serial_number())
             .not_valid_before(now - datetime.timedelta(days=30))
             .not_valid_after(now + datetime.timedelta(days=days))
-            .add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
-            .sign(self._key, hashes.SHA256())
-            .public_bytes(PEM)
         )
+        # Since 3.13, Python insists on these and on the authority's key usage (RFC 5280).
+        identifiers = (
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
+        )
+        for extension in (*extensions, *identifiers):
+            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+            builder = builder.add_extension(extension, critical)
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(PEM)

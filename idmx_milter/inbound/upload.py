@@ -5,7 +5,7 @@ import hashlib
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.protocol.body import BodyError, BodyParser
 from idmx_milter.protocol.envelope import Envelope, EnvelopeError
-from idmx_milter.protocol.trace import Stamper
+from idmx_milter.protocol.trace import Stamper, TooManyResults
 from idmx_milter.runtime.spool import Spool
 
 
@@ -27,6 +27,8 @@ class Upload:
                 self._store(self._stamper.feed(self._parser.feed(piece)))
             except BodyError as error:
                 self._fault = error
+            except TooManyResults as error:
+                raise Refusal(Code.MESSAGE_TOO_LARGE, error) from None
 
     def finish(self, max_recipients: int) -> Envelope:
         try:
@@ -36,6 +38,8 @@ class Upload:
             return Envelope.parse(self._parser.envelope or b"", max_recipients)
         except BodyError as error:
             raise Refusal(Code.INVALID_BODY, error) from None
+        except TooManyResults as error:
+            raise Refusal(Code.MESSAGE_TOO_LARGE, error) from None
         except EnvelopeError as error:
             errors = [{"pointer": fault.pointer, "detail": fault.detail} for fault in error.faults]
             raise Refusal(Code.INVALID_ENVELOPE, error, members={"errors": errors}) from None

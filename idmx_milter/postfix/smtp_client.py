@@ -1,7 +1,9 @@
 """A small streaming SMTP client for Postfix's own smtpd on a Unix socket."""
 
 import asyncio
+import functools
 import re
+import ssl
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,7 @@ CONTENT_TIMEOUT = 600  # RFC 5321 §4.5.3.2.6
 _REPLY_LINE = re.compile(rb"([2-5][0-9][0-9])(?:([ -])(.*?))?\r?\n", re.DOTALL)
 _DSN = re.compile(r"[245]\.[0-9]{1,3}\.[0-9]{1,3}(?= |$)")
 _QUEUED_AS = re.compile(r"queued as ([0-9A-Za-z]+)")
-_PIPELINE_DEPTH = 100  # so that neither side fills the socket while the other writes
+PIPELINE_DEPTH = 100  # so that neither side fills the socket while the other writes
 
 
 class SmtpError(Exception):
@@ -48,18 +50,42 @@ class Reply:
         return match[1] if match else None
 
 
+class _ReplyReader(asyncio.StreamReader):
+    def set_exception(self, _error: object) -> None:
+        """Hanging up on pipelined input resets the connection. The last reply still counts."""
+        self.feed_eof()
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    """The socket's permissions say who the server is, so its certificate is not checked."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context
+
+
 class SmtpSession:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
 
     @classmethod
-    async def open(cls, path: Path, helo: str) -> "SmtpSession":
+    async def connect(cls, path: Path, preamble: bytes = b"") -> "SmtpSession":
+        """Sends `preamble`, and leaves the greeting to be read."""
+        loop, reader = asyncio.get_running_loop(), _ReplyReader()
+        protocol = asyncio.StreamReaderProtocol(reader)
         try:
             async with asyncio.timeout(COMMAND_TIMEOUT):
-                session = cls(*await asyncio.open_unix_connection(path))
+                transport, _ = await loop.create_unix_connection(lambda: protocol, str(path))
         except OSError as error:
             raise SmtpError(f"connect to {path}: {error.strerror or 'timed out'}") from None
+        transport.write(preamble)
+        return cls(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
+
+    @classmethod
+    async def open(cls, path: Path, helo: str) -> "SmtpSession":
+        session = await cls.connect(path)
         try:
             greeting = await session.reply()
             if not greeting.ok or not (greeting := await session.command(f"EHLO {helo}")).ok:
@@ -69,22 +95,39 @@ class SmtpSession:
             raise
         return session
 
+    @property
+    def is_open(self) -> bool:
+        return not self._writer.is_closing() and not self._reader.at_eof()
+
+    async def start_tls(self) -> bool:
+        """RFC 3207. Returns whether the server agreed; if so, it awaits another EHLO."""
+        if not (await self.command("STARTTLS")).ok:
+            return False
+        try:
+            await self._writer.start_tls(_tls_context(), ssl_handshake_timeout=COMMAND_TIMEOUT)
+        except OSError as error:
+            raise SmtpError(f"TLS with Postfix: {error}") from None
+        return True
+
     async def command(self, line: str) -> Reply:
         return (await self.pipeline([line]))[0]
 
     async def pipeline(self, lines: Sequence[str]) -> list[Reply]:
         """RFC 2920. A reply that ends the session also answers the commands after it."""
-        if any("\r" in line or "\n" in line for line in lines):
-            raise ValueError("an SMTP command cannot hold a line end")
         replies: list[Reply] = []
-        for start in range(0, len(lines), _PIPELINE_DEPTH):
-            group = lines[start : start + _PIPELINE_DEPTH]
-            commands = "".join(f"{line}\r\n" for line in group)
-            await self._send(commands.encode(errors="surrogateescape"))
+        for start in range(0, len(lines), PIPELINE_DEPTH):
+            group = lines[start : start + PIPELINE_DEPTH]
+            await self._send(_encode(group))
             replies += await self._replies(len(group), COMMAND_TIMEOUT)
             if replies[-1].ends_session:
                 return replies + replies[-1:] * (len(lines) - len(replies))
         return replies
+
+    async def transact(self, lines: Sequence[str], content: bytes) -> list[Reply]:
+        """A few commands and a small message in one write. The last reply is to the content."""
+        await self._send(_encode([*lines, f"BDAT {len(content)} LAST"]) + content)
+        replies = await self._replies(len(lines) + 1, CONTENT_TIMEOUT)
+        return replies + replies[-1:] * (len(lines) + 1 - len(replies))
 
     async def send_content(self, size: int, chunks: Iterable[bytes]) -> Reply:
         """One BDAT (RFC 3030), so that nothing in the content can end the message."""
@@ -143,3 +186,9 @@ class SmtpSession:
             if match[2] != b"-":
                 return Reply(int(match[1]), tuple(lines))
         raise SmtpError("Postfix sent something that is not an SMTP reply")
+
+
+def _encode(lines: Sequence[str]) -> bytes:
+    if any("\r" in line or "\n" in line for line in lines):
+        raise ValueError("an SMTP command cannot hold a line end")
+    return "".join(f"{line}\r\n" for line in lines).encode(errors="surrogateescape")

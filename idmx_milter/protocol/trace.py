@@ -7,6 +7,8 @@ from idmx_milter.protocol.key_record import KeyId
 
 # How far into an Authentication-Results field its authserv-id is looked for.
 _LOOKAHEAD = 4096
+_DEEPEST_COMMENT = 8
+MOST_RESULTS = 256  # five for each of the 50 hops that Postfix allows
 
 # The empty line that ends the header, or a field to inspect. Some readers end a line at a bare CR.
 _NOTABLE = re.compile(rb"(\n\r?\n)|[\r\n]authentication-results[ \t]*:", re.IGNORECASE)
@@ -14,10 +16,15 @@ _NOTABLE = re.compile(rb"(\n\r?\n)|[\r\n]authentication-results[ \t]*:", re.IGNO
 _FIELD_END = re.compile(rb"\n(?![ \t]|\r[^\n])")
 # A first line that would continue our last field, or end the header as an mbox separator does.
 _NOT_A_FIELD = re.compile(rb"\n(?:[ \t\0]|\r[^\n]|>*From [^:])")
-_COMMENT_PIECE = re.compile(rb"\\.|[()]", re.DOTALL)
-_SPACE = re.compile(rb"[\s\0]*")
+# RFC 5322 §3.2.2. The innermost level repeats a pattern that nothing matches.
+_COMMENT = rb"\((?:[^()\\]++|\\.|" * _DEEPEST_COMMENT + rb"(?!)" + rb")*+\)" * _DEEPEST_COMMENT
+_SPACE_AND_COMMENTS = re.compile(rb"(?:[\s\0]++|%s)*+" % _COMMENT, re.DOTALL)
 # authserv-id = value; value = token / quoted-string
 _VALUE = re.compile(rb'"((?:[^"\\]|\\.)*)"|([^\s;()"/,]+)', re.DOTALL)
+
+
+class TooManyResults(ValueError):
+    """Inspecting them all would take too long."""
 
 
 def trace_headers(key_id: KeyId, address: str, host: str, idempotency_key: str, date: str) -> bytes:
@@ -42,6 +49,7 @@ class Stamper:
         self._headers, self._pending = headers[:-1], headers[-1:]
         self._dropping = False
         self._in_body = False
+        self._inspected = 0
 
     def feed(self, data: bytes) -> bytes:
         if self._in_body:
@@ -84,27 +92,21 @@ class Stamper:
         return b"".join(kept)
 
     def _is_forged(self, data: bytes, start: int, horizon: int) -> bool:
+        self._inspected += 1
+        if self._inspected > MOST_RESULTS:
+            raise TooManyResults(
+                f"the header has over {MOST_RESULTS} Authentication-Results fields"
+            )
         end = _FIELD_END.search(data, start, horizon)
         value = data[start : end.start() if end else horizon]
-        match = _VALUE.match(value, _after_comments(value))
+        skipped = _SPACE_AND_COMMENTS.match(value)
+        assert skipped
+        if value.startswith(b"(", skipped.end()):
+            return True  # its name is behind a comment that is too long or too deep
+        match = _VALUE.match(value, skipped.end())
         if len(data) >= horizon and not end and (not match or match.end() == len(value)):
             return True  # padded so as to hide its name
         if not match:
             return False
         name = re.sub(rb"[\\\s\0]", b"", match[1] or match[2] or b"").rstrip(b".")
         return name.decode("latin-1").lower() in self._our_names
-
-
-def _after_comments(value: bytes) -> int:
-    """Skips CFWS (RFC 5322 §3.2.2)."""
-    position = 0
-    while (space := _SPACE.match(value, position)) and value.startswith(b"(", space.end()):
-        depth = 0
-        for piece in _COMMENT_PIECE.finditer(value, space.end()):
-            depth += (piece[0] == b"(") - (piece[0] == b")")
-            if depth == 0:
-                position = piece.end()
-                break
-        else:
-            return len(value)
-    return space.end() if space else position

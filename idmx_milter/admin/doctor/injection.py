@@ -14,16 +14,21 @@ from idmx_milter.admin.doctor.finding import (
     or_ok,
     warning,
 )
+from idmx_milter.admin.wiring.receiving import public_smtpd
 from idmx_milter.inbound.inject.choice import postfix_problem
+from idmx_milter.inbound.inject.clients import STAND_IN, Client
+from idmx_milter.inbound.inject.entrance import entrance, entrance_problem
 from idmx_milter.postfix import names
 from idmx_milter.postfix.settings import RESTRICTION_LISTS
 
 _DEFERRING = {
     "check_policy_service": "if that service greylists, IDMX mail waits too",
     "reject_unverified_sender": "IDMX mail waits while its sender is probed by SMTP",
-    "reject_unknown_helo_hostname": "it defers a sending domain that has no address or MX record",
-    "reject_unknown_client_hostname": "it defers IDMX senders without matching reverse DNS",
-    "reject_unknown_reverse_client_hostname": "it defers IDMX senders without reverse DNS",
+}
+# What restrictions need of the session, and what happens without it.
+_AS_ON_PORT_25 = {
+    "smtpd_tls_security_level": "rules that demand TLS can refuse IDMX mail",
+    "smtpd_sasl_auth_enable": "rules about logins can be skipped, with a warning for each message",
 }
 
 
@@ -37,24 +42,36 @@ def _injection_faults(subject: Subject) -> Iterator[Finding]:
     assert inbound
     if problem := postfix_problem(inbound, settings):
         yield error(problem, "the bridge does not start until that is mended")
+    if not (service := entrance(settings)):
+        return
+    if problem := entrance_problem(settings):
+        by_hand = f"or replace {names.INBOUND_SMTPD} with the example common/receiving.master.cf"
+        yield error(f"senders get 503: {problem}", f"{RUN_SETUP}, {by_hand} and reload Postfix")
     with socket.socket(socket.AF_UNIX) as link:
         try:
-            link.connect(str(settings.queue_directory / "public" / names.INBOUND_SMTPD))
+            link.connect(str(settings.queue_directory / "public" / service.name))
+            link.sendall(Client(STAND_IN, helo="").proxy_line)  # or Postfix logs a warning
         except OSError as failure:
             mend = f"{RUN_SETUP} and start Postfix; the bridge's user needs the group postdrop"
-            yield error(f"the bridge cannot reach {names.INBOUND_SMTPD}: {failure.strerror}", mend)
+            yield error(f"the bridge cannot reach {service.name}: {failure.strerror}", mend)
 
 
 def restrictions(subject: Subject) -> list[Finding]:
-    smtpd = subject.settings.seen_by(subject.settings.service(names.INBOUND_SMTPD))
-    findings = []
-    for parameter in RESTRICTION_LISTS:
-        mend = f"override {parameter} for {names.INBOUND_SMTPD} in master.cf, without it"
-        for word in dict.fromkeys(smtpd.items(parameter)):
-            if word == "reject_plaintext_session":
-                findings.append(error(f"{word} defers all IDMX mail: TLS ends at the bridge", mend))
-            elif word == "check_policy_service":
-                findings.append(note(f"{parameter} has {word}: {_DEFERRING[word]}"))
-            elif word in _DEFERRING:
-                findings.append(warning(f"{parameter} has {word}: {_DEFERRING[word]}", mend))
+    settings = subject.settings
+    smtpd = settings.seen_by(settings.service(names.INBOUND_SMTPD))
+    public = settings.seen_by(public_smtpd(settings.services))
+    findings = [
+        warning(
+            f"{name} of {names.INBOUND_SMTPD} is not that of port 25, so {effect}",
+            f"remove -o {name} from {names.INBOUND_SMTPD} in master.cf, then {RUN_SETUP}",
+        )
+        for name, effect in _AS_ON_PORT_25.items()
+        if smtpd[name] != public[name]
+    ]
+    findings += [
+        note(f"{parameter} has {word}: {effect}")
+        for parameter in RESTRICTION_LISTS
+        for word, effect in _DEFERRING.items()
+        if word in smtpd.items(parameter)
+    ]
     return or_ok(findings, "no restriction defers IDMX mail for how it arrives")

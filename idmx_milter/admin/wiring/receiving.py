@@ -9,21 +9,22 @@ from idmx_milter.postfix.syntax import Service
 
 _LOOPBACK = ("127.", "[127.", "[::1]", "localhost:")
 _SMTPD_OPTIONS = {
+    "smtpd_upstream_proxy_protocol": "haproxy",
+    "inet_protocols": "all",  # the bridge may take both families where Postfix takes one
     "mynetworks": "",
-    "smtpd_authorized_xclient_hosts": "static:all",
-    "inet_protocols": "all",  # or XCLIENT refuses addresses of the other family
-    "smtpd_tls_security_level": "none",
+    "smtpd_authorized_xclient_hosts": "",
+    "smtpd_authorized_xforward_hosts": "",
+    "local_header_rewrite_clients": "",
     "smtpd_tls_wrappermode": "no",
-    "smtpd_delay_reject": "yes",  # before XCLIENT, the client is the bridge and not to be judged
-    "smtpd_sasl_auth_enable": "no",
-    "smtpd_upstream_proxy_protocol": "",
     "smtpd_discard_ehlo_keywords": "",
     "smtpd_discard_ehlo_keyword_address_maps": "",
-    "local_header_rewrite_clients": "",
-    # One connection serves many senders, so one sender's errors must not end or slow it.
+    # These would count the bridge's sessions, not the sender's connections.
+    "smtpd_client_connection_count_limit": "0",
+    "smtpd_client_connection_rate_limit": "0",
+    "smtpd_client_new_tls_session_rate_limit": "0",
+    # Each recipient needs a verdict, however many before it were refused.
     "smtpd_soft_error_limit": "1000000",
     "smtpd_hard_error_limit": "1000000",
-    "smtpd_junk_command_limit": "1000000",
     "smtpd_error_sleep_time": "0",
 }
 

@@ -4,6 +4,7 @@ from idmx_milter.config.model import Config, Inbound
 from idmx_milter.inbound.inject.clients import Clients
 from idmx_milter.inbound.inject.injection import Injector
 from idmx_milter.inbound.inject.sendmail import SendmailInjector, sendmail_problem
+from idmx_milter.inbound.inject.sessions import Sessions
 from idmx_milter.inbound.inject.smtpd import SmtpdInjector
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix
@@ -16,7 +17,7 @@ HEADROOM = 256 * 1024
 
 def make_injector(config: Config, inbound: Inbound, settings: Settings) -> Injector:
     postfix = Postfix(config.postfix_dir)
-    smtpd = SmtpdInjector(settings, Clients(postfix, settings))
+    smtpd = SmtpdInjector(settings, Clients(postfix, settings), Sessions(settings))
     if inbound.inject == "smtpd":
         return smtpd
     return SendmailInjector(smtpd, postfix, settings, config.inbound_dir)

@@ -3,14 +3,17 @@
 import asyncio
 import functools
 import ipaddress
+import re
 from dataclasses import dataclass
+
+import dns.name
 
 from idmx_milter.inbound.request import Address
 from idmx_milter.net import resolver
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.networks import Networks
 from idmx_milter.postfix.settings import Settings
-from idmx_milter.protocol.domain import parse_domain
+from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import LookupCache
 
 # Milters trust internal addresses, and OpenDKIM takes a missing one for 127.0.0.1. It would
@@ -23,7 +26,9 @@ _INTERNAL = tuple(
         *("172.16.0.0/12", "192.168.0.0/16", "::/127", "fc00::/7", "fe80::/9"),
     )
 )
-_NO_NAME, _NO_ANSWER = "[UNAVAILABLE]", "[TEMPUNAVAIL]"  # XCLIENT_README
+# Postfix's valid_hostname(), which allows underscores.
+_HOST_NAME = re.compile(r"(?![0-9.]+$)(?:(?!-)[a-z0-9_-]{1,63}(?<!-)(?:\.|$))+")
+_MOST_EXCHANGERS = 5
 _LONGEST_LIFETIME = 600
 _FAILURE_LIFETIME = 30
 
@@ -31,44 +36,52 @@ _FAILURE_LIFETIME = 30
 @dataclass(frozen=True, slots=True)
 class Client:
     address: str
-    name: str = _NO_NAME  # resolves back to the address
-    reverse_name: str = _NO_NAME
+    helo: str
+    helo_in_doubt: bool = False  # DNS failed, so the host may have a better name
 
     @property
-    def xclient(self) -> str:
-        address = f"IPV6:{self.address}" if ":" in self.address else self.address
-        return f"XCLIENT ADDR={address} NAME={self.name} REVERSE_NAME={self.reverse_name}"
+    def proxy_line(self) -> bytes:
+        """Version 1 of HAProxy's protocol. Filters and policy services are told of port 25."""
+        family, server = ("TCP6", "::1") if ":" in self.address else ("TCP4", "127.0.0.1")
+        return f"PROXY {family} {self.address} {server} 0 25\r\n".encode()
 
 
-class Clients(LookupCache[Address, Client]):
+class Clients(LookupCache[tuple[Address, Domain], Client]):
+    """By the address that a request came from, and the domain that signed it."""
+
     def __init__(self, postfix: Postfix, settings: Settings) -> None:
         super().__init__(self._identify)
         lookup = functools.partial(postfix.lookup, cwd=settings.queue_directory)
         self._mynetworks = Networks(settings.items("mynetworks"), lookup)
-        self._wants_names = settings.enabled("smtpd_peername_lookup")
 
-    async def _identify(self, address: Address) -> tuple[Client, float]:
+    async def _identify(self, origin: tuple[Address, Domain]) -> tuple[Client, float]:
+        address, domain = origin
         private = any(address in network for network in _INTERNAL)
         if private or await asyncio.to_thread(self._mynetworks.trusts, str(address)):
-            return Client(STAND_IN), _LONGEST_LIFETIME
-        if not self._wants_names:
-            return Client(str(address)), _LONGEST_LIFETIME
-        client, ttl = await _with_names(address)
-        return client, min(ttl, _LONGEST_LIFETIME)
-
-
-async def _with_names(address: Address) -> tuple[Client, float]:
-    """Looks the name up and confirms it, as smtpd(8) does for its own clients."""
-    name = _NO_ANSWER
-    try:
-        pointers = await resolver.query(address.reverse_pointer, "PTR")
+            return Client(STAND_IN, domain), _LONGEST_LIFETIME
         try:
-            name = parse_domain(pointers.values[0].target.to_text(omit_final_dot=True))
-        except (IndexError, ValueError):
-            return Client(str(address)), pointers.ttl
+            async with asyncio.timeout(resolver.TIMEOUT):
+                name, ttl = await _host_name(address, domain)
+        except (resolver.DnsError, TimeoutError):
+            return Client(str(address), domain, helo_in_doubt=True), _FAILURE_LIFETIME
+        return Client(str(address), name or domain), min(ttl, _LONGEST_LIFETIME)
+
+
+async def _host_name(address: Address, domain: Domain) -> tuple[str | None, float]:
+    """What that host would say in HELO: its reverse name, or else its name as the domain's MX."""
+    pointers = await resolver.query(address.reverse_pointer, "PTR")
+    if name := await _confirmed(address, [record.target for record in pointers.values[:1]]):
+        return name, pointers.ttl
+    exchangers = await resolver.query(domain, "MX")
+    hosts = [record.exchange for record in sorted(exchangers.values)[:_MOST_EXCHANGERS]]
+    return await _confirmed(address, hosts), min(pointers.ttl, exchangers.ttl)
+
+
+async def _confirmed(address: Address, names: list[dns.name.Name]) -> str | None:
+    """The first of the names that resolves to the address."""
+    texts = (name.to_text(omit_final_dot=True).lower() for name in names)
+    for name in filter(_HOST_NAME.fullmatch, texts):
         forward = await resolver.query(name, "A" if address.version == 4 else "AAAA")
-    except resolver.DnsError:
-        return Client(str(address), _NO_ANSWER, name), _FAILURE_LIFETIME
-    confirmed = any(ipaddress.ip_address(record.address) == address for record in forward.values)
-    client = Client(str(address), name if confirmed else _NO_NAME, name)
-    return client, min(pointers.ttl, forward.ttl)
+        if any(ipaddress.ip_address(record.address) == address for record in forward.values):
+            return name
+    return None

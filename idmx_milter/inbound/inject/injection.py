@@ -16,6 +16,8 @@ ROUTED = Reply(550, ("5.7.1 An address that holds %, ! or a quoted @ names a rou
 _ROUTING = re.compile("[%!@]")
 # RFC 3463: bad mailbox, bad mailbox syntax, mailbox has moved
 _NO_SUCH_MAILBOX = ("5.1.1", "5.1.3", "5.1.6")
+# smtpd_client_message_rate_limit and smtpd_client_recipient_rate_limit have no code of their own.
+_OVER_THE_RATE = ("4.7.1 Error: too much mail from ", "4.7.1 Error: too many recipients from ")
 
 
 class Unavailable(Exception):
@@ -36,7 +38,10 @@ class Injector(Protocol):
     relay: str  # its name in the log
 
     async def inject(self, arrival: Arrival) -> list[Reply]:
-        """The last word on each recipient; 2xx only if Postfix has the message on disk."""
+        """The last word on each recipient; 2xx only if Postfix has the message on disk.
+
+        Raises Unavailable, or a Refusal if the client is over Postfix's message rate.
+        """
 
 
 def is_routed(recipient: Mailbox) -> bool:
@@ -44,11 +49,17 @@ def is_routed(recipient: Mailbox) -> bool:
     return bool(_ROUTING.search(recipient.local))
 
 
+def is_over_the_rate(reply: Reply) -> bool:
+    return reply.lines[0].startswith(_OVER_THE_RATE)
+
+
 def verdict(reply: Reply) -> tuple[Status, Code | None]:
     if reply.ok:
         return Status.ACCEPTED, None
     if reply.dsn.endswith(".2.2"):
         return Status.DEFERRED, Code.MAILBOX_FULL  # errors §2 makes it temporary
+    if is_over_the_rate(reply):
+        return Status.DEFERRED, Code.RATE_LIMITED
     if reply.code < 500:
         return Status.DEFERRED, Code.TEMPORARY_FAILURE
     if reply.dsn in _NO_SUCH_MAILBOX:

@@ -1,48 +1,33 @@
 """Hands mail to Postfix through an smtpd, which takes the sender for an outside client."""
 
-import asyncio
-import time
-from dataclasses import dataclass
-
-from idmx_milter.inbound.inject.clients import Client, Clients
-from idmx_milter.inbound.inject.injection import Arrival, Unavailable
+from idmx_milter.inbound.inject.clients import Clients
+from idmx_milter.inbound.inject.entrance import entrance_problem
+from idmx_milter.inbound.inject.injection import Arrival, Unavailable, is_over_the_rate
+from idmx_milter.inbound.inject.sessions import ClientSession, Sessions
+from idmx_milter.inbound.refusal import Code, Refusal
+from idmx_milter.inbound.request import source_of
 from idmx_milter.postfix import names
 from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession
-from idmx_milter.protocol.domain import Domain
+from idmx_milter.postfix.smtp_client import PIPELINE_DEPTH, Reply, SmtpError
+from idmx_milter.postfix.syntax import seconds
 
-MAX_SESSIONS = 20
-MAX_WAIT = 30
-# An smtpd keeps its settings, tables and milters for as long as a session lasts. A second
-# saves nearly all the cost of connecting, and lets `postfix reload` take effect.
-SESSION_LIFETIME = 1
-
-_CLIENT_REFUSED = 554  # in place of the greeting, when a milter refuses the connection
 _CUT_SHORT = Reply(451, ("4.7.0 The session ended over another recipient",))
-
-
-@dataclass(eq=False)
-class _Link:
-    session: SmtpSession
-    retires: float
-    speaks_for: tuple[Client, Domain] | None = None
-    reusable: bool = False
-    content_sent: bool = False
+_NAME_IN_DOUBT = Reply(450, ("4.4.3 The name of your host cannot be looked up now",))
+# RFC 3463: a fault of the mail system, its disk is full, its configuration is wrong
+_SYSTEM_FAULTS = ("4.3.0", "4.3.1", "4.3.5")
+# For a milter that is down, and for one that gives up without a reason.
+_MILTER_FAILED = "4.7.1 Service unavailable - try again later"
 
 
 class SmtpdInjector:
     relay = names.INBOUND_SMTPD
 
-    def __init__(self, settings: Settings, clients: Clients) -> None:
+    def __init__(self, settings: Settings, clients: Clients, sessions: Sessions) -> None:
         self._clients = clients
-        self._path = settings.queue_directory / "public" / names.INBOUND_SMTPD
-        self._hostname = settings["myhostname"]
-        smtpd = settings.service(names.INBOUND_SMTPD)
-        self._utf8 = settings.seen_by(smtpd).enabled("smtputf8_enable")
-        limit = smtpd.fields[6] if smtpd else "-"
-        processes = int(settings["default_process_limit"] if limit == "-" else limit)
-        self._turns = asyncio.Semaphore(min(processes or MAX_SESSIONS, MAX_SESSIONS))
-        self._idle: list[_Link] = []
+        self._sessions = sessions
+        self._problem = entrance_problem(settings)
+        self._utf8 = settings.seen_by(settings.service(self.relay)).enabled("smtputf8_enable")
+        self._rate_period = seconds(settings["anvil_rate_time_unit"], "s")
 
     async def inject(self, arrival: Arrival) -> list[Reply]:
         return await self._run(arrival, with_content=True)
@@ -52,69 +37,46 @@ class SmtpdInjector:
         return await self._run(arrival, with_content=False)
 
     async def _run(self, arrival: Arrival, with_content: bool) -> list[Reply]:
+        if self._problem:
+            raise Unavailable(f"{self._problem}; run 'postfix-idmx setup'")
+        client = await self._clients.get((arrival.address, arrival.signing_domain))
+        queued = False
         try:
-            async with asyncio.timeout(MAX_WAIT):
-                await self._turns.acquire()
-        except TimeoutError:
-            raise Unavailable(f"no session with Postfix came free in {MAX_WAIT} s") from None
-        try:
-            if self._idle:
-                link = self._idle.pop()
-                try:
-                    return await self._use(link, arrival, with_content)
-                except SmtpError:
-                    if link.content_sent:  # it may be queued, so it is not sent again
-                        raise
-            return await self._use(await self._connect(), arrival, with_content)
+            session = await self._sessions.take(client, source_of(arrival.address))
+            try:
+                replies = await self._transact(session, arrival, with_content)
+                queued = with_content and any(reply.ok for reply in replies)
+            except BaseException:
+                session.smtp.close()
+                raise
+            finally:  # a refusal may leave state behind
+                self._sessions.give_back(session, reusable=queued)
         except SmtpError as error:
             raise Unavailable(error) from None
-        finally:
-            self._turns.release()
-
-    async def _connect(self) -> _Link:
-        session = await SmtpSession.open(self._path, self._hostname)
-        link = _Link(session, time.monotonic() + SESSION_LIFETIME)
-        asyncio.get_running_loop().call_later(SESSION_LIFETIME, self._retire, link)
-        return link
-
-    def _retire(self, link: _Link) -> None:
-        link.retires = 0
-        if link in self._idle:
-            self._idle.remove(link)
-            link.session.quit()
-
-    async def _use(self, link: _Link, arrival: Arrival, with_content: bool) -> list[Reply]:
-        link.reusable = link.content_sent = False
-        try:
-            replies = await self._transact(link, arrival, with_content)
-        except BaseException:
-            link.session.close()
-            raise
-        if link.reusable and time.monotonic() < link.retires:
-            self._idle.append(link)
-        else:
-            link.session.quit()
+        if client.helo_in_doubt:
+            return [_NAME_IN_DOUBT if "Helo command rejected" in str(r) else r for r in replies]
         return replies
 
-    async def _transact(self, link: _Link, arrival: Arrival, with_content: bool) -> list[Reply]:
-        """Only a session that ends in success is used again; a refusal may leave state behind."""
-        count = len(arrival.recipients)
-        if refusal := await _introduce(link, await self._clients.get(arrival.address), arrival):
-            return [refusal] * count
+    async def _transact(
+        self, session: ClientSession, arrival: Arrival, with_content: bool
+    ) -> list[Reply]:
+        smtp, content, count = session.smtp, arrival.content, len(arrival.recipients)
+        if not session.introduction.ok:
+            return [self._on_the_whole(session.introduction)] * count
         commands = [self._mail(arrival), *(f"RCPT TO:<{to}>" for to in arrival.recipients)]
-        mail, *replies = await link.session.pipeline(commands)
-        if not _verdict(mail).ok:
-            return [mail] * count
-        if last := next((reply for reply in replies if reply.ends_session), None):
-            refused = replies[: replies.index(_verdict(last)) + 1]
-            cut = [_CUT_SHORT if reply.ok else reply for reply in refused]
-            return cut + [_CUT_SHORT] * (count - len(cut))
+        final = None
+        # Postfix skips a BDAT that has no recipients. Only a large message is worth the wait.
+        small = content.in_memory and len(commands) <= PIPELINE_DEPTH
+        if with_content and small and session.pipelines:
+            mail, *replies, final = await smtp.transact(commands, b"".join(content.chunks()))
+        else:
+            mail, *replies = await smtp.pipeline(commands)
+        if not mail.ok:
+            return [self._on_the_whole(mail)] * count
+        replies = _on_each(replies)
         if not with_content or not any(reply.ok for reply in replies):
             return replies
-        link.content_sent = True
-        content = arrival.content
-        final = _verdict(await link.session.send_content(content.size, content.chunks()))
-        link.reusable = final.ok
+        final = self._on_the_whole(final or await smtp.send_content(content.size, content.chunks()))
         return [final if reply.ok else reply for reply in replies]
 
     def _mail(self, arrival: Arrival) -> str:
@@ -127,24 +89,28 @@ class SmtpdInjector:
             command += " SMTPUTF8"
         return command
 
-
-async def _introduce(link: _Link, client: Client, arrival: Arrival) -> Reply | None:
-    """Makes the session the sender's. Returns the reply if Postfix refuses that client."""
-    identity = client, arrival.signing_domain
-    if link.speaks_for == identity:
-        return None
-    greeting = await link.session.command(client.xclient)
-    if greeting.code == _CLIENT_REFUSED:
-        return greeting
-    if greeting.code != 220:  # the mail would pass as coming from this host
-        raise SmtpError(f"XCLIENT failed: {greeting}")
-    hello = _verdict(await link.session.command(f"EHLO {arrival.signing_domain}"))
-    link.speaks_for = identity
-    return None if hello.ok else hello
+    def _on_the_whole(self, reply: Reply) -> Reply:
+        """A reply about the client or the message, unless it fails the request (delivery §5.1)."""
+        if reply.ok:
+            return reply
+        if _is_fault(reply) or reply.lines[0] == _MILTER_FAILED:
+            raise Unavailable(f"Postfix said: {reply}")
+        if is_over_the_rate(reply):
+            raise Refusal(Code.TOO_MANY_MESSAGES, reply, retry_after=self._rate_period)
+        return reply
 
 
-def _verdict(reply: Reply) -> Reply:
-    """A 421 that is not about policy is Postfix going away, and says nothing of the message."""
-    if reply.code == 421 and not reply.dsn.startswith("4.7."):
-        raise SmtpError(f"Postfix said: {reply}")
-    return reply
+def _on_each(replies: list[Reply]) -> list[Reply]:
+    """The replies to RCPT, unless a fault of this host is all that keeps the message out."""
+    if last := next((reply for reply in replies if reply.ends_session), None):
+        cut = [_CUT_SHORT if reply.ok else reply for reply in replies[: replies.index(last) + 1]]
+        replies = cut + [_CUT_SHORT] * (len(replies) - len(cut))
+    undecided = [reply for reply in replies if reply.code < 500 and reply is not _CUT_SHORT]
+    if undecided and all(map(_is_fault, undecided)):
+        raise Unavailable(f"Postfix said: {undecided[0]}")
+    return replies
+
+
+def _is_fault(reply: Reply) -> bool:
+    """A 421 that is not about policy is Postfix going away."""
+    return reply.dsn in _SYSTEM_FAULTS or (reply.code == 421 and not reply.dsn.startswith("4.7."))

@@ -65,7 +65,6 @@ def test_it_reports_every_problem_at_once(lab, host):
         "error certificate: the certificate does not name idmx.a.test",
         "warning certificate: the certificate expires",
         "error svcb: _idmx.a.test leads to elsewhere.test:443",
-        "error restrictions: reject_plaintext_session",
     ):
         assert expected in found
     assert "milter daemon" not in found

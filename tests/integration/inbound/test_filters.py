@@ -23,7 +23,9 @@ def host(lab):
         smtpd_recipient_restrictions=f"check_recipient_access {host.table('access', rules)}",
         virtual_alias_maps="inline:{named@b.test=bob@b.test}",
         smtpd_tls_security_level="encrypt",
-        smtpd_client_message_rate_limit="1",
+        smtpd_client_connection_rate_limit="1",
+        smtpd_client_connection_count_limit="1",
+        smtpd_client_new_tls_session_rate_limit="1",
         default_process_limit="3",
         inet_protocols="ipv4",
     )
@@ -39,11 +41,26 @@ def seen_by_filter(host, sender, **connection):
 
 def test_the_filter_sees_each_client_over_ipv4_and_ipv6(lab, host, sender):
     four, six = lab.new_address("four.a.test"), lab.new_address("six.a.test", version=6)
-    other = Sender(lab, "other.test")
+    lab.dns.publish()
     for _ in range(2):
-        assert seen_by_filter(host, sender, source=four) == f"four.a.test {four} a.test"
-        assert seen_by_filter(host, other, source=four) == f"four.a.test {four} other.test"
-        assert seen_by_filter(host, other, source=six, address=six).startswith(f"six.a.test {six}")
+        assert seen_by_filter(host, sender, source=four) == f"four.a.test {four} four.a.test"
+        name, _, helo = seen_by_filter(host, sender, source=six, address=six).split()
+        assert name == helo == "six.a.test"
+    assert host.log_lines("idmx-in", f"client=six.a.test[{six}]")
+
+
+def test_a_reverse_name_may_have_an_underscore(lab, host, sender):
+    source = lab.new_address("host_1.a.test")
+    lab.dns.publish()
+    assert seen_by_filter(host, sender, source=source) == f"host_1.a.test {source} host_1.a.test"
+
+
+def test_without_a_reverse_name_the_helo_is_the_hosts_mx_name_or_the_domain(lab, host):
+    other, mx, elsewhere = Sender(lab, "other.test"), lab.new_address(), lab.new_address()
+    lab.dns.set("other.test", "MX", "10 far.other.test.", "20 mail.other.test.", publish=False)
+    lab.dns.set("mail.other.test", "A", mx)
+    assert seen_by_filter(host, other, source=mx) == f"[{mx}] {mx} mail.other.test"
+    assert seen_by_filter(host, other, source=elsewhere).endswith(" other.test")
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "10.1.2.3", "203.0.113.7", "203.0.113.20"])
@@ -67,7 +84,7 @@ def test_the_filters_refusal_reaches_the_sender(host, sender, reply, result):
 
 def test_a_banned_client_is_refused_and_the_next_is_not(lab, host, sender):
     source = lab.new_address("banned.a.test")
-    assert Sender(lab, "banned.test").deliver(host)[0] == [REFUSED]
+    assert Sender(lab, "banned.test").deliver(host)[0] == [REFUSED]  # by its HELO
     assert sender.send(host, sender.post(host), source=source).results == [REFUSED]
     assert sender.deliver(host)[0] == ["accepted"]
 
@@ -105,9 +122,17 @@ def test_postfix_reload_reaches_a_busy_bridge(host, sender):
     wait_for(lambda: sender.deliver(host, ["newcomer", "bob"])[0][0] == "accepted")
 
 
-def test_no_mail_goes_in_unless_xclient_works(host, sender):
-    host.postconf("-P", "idmx-in/unix/smtpd_authorized_xclient_hosts=")
+def test_a_host_wired_for_xclient_answers_503_until_setup_runs(host, sender):
+    old = {"smtpd_upstream_proxy_protocol": "", "smtpd_authorized_xclient_hosts": "static:all"}
+    host.postconf("-P", *(f"idmx-in/unix/{name}={value}" for name, value in old.items()))
     host.reload_postfix()
-    wait_for(lambda: sender.send(host, sender.post(host)).refusal == (503, "postfix_unavailable"))
-    host.wait_for_log("warning", "XCLIENT failed: 550")
-    assert not host.log_lines("idmx-in", "client=localhost")
+    host.bridge.stop()
+    host.bridge.start()
+    post = sender.post(host)
+    assert sender.send(host, post).refusal == (503, "postfix_unavailable")
+    host.wait_for_log("warning", "lacks -o smtpd_upstream_proxy_protocol=haproxy; run")
+    [finding] = [f for f in host.cli_json("doctor")["findings"] if f["topic"] == "injection"]
+    assert "503" in finding["message"] and "postfix-idmx setup" in finding["mend"]
+    host.cli("setup")
+    wait_for(lambda: sender.send(host, post).status == 200)
+    assert len(host.wait_for_mail(post.tag)) == 1

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from idmx_milter.protocol.trace import Stamper
+from idmx_milter.protocol.trace import MOST_RESULTS, Stamper, TooManyResults
 
 OURS = b"Ours: 1\r\n"
 FORGED = [
@@ -14,6 +14,8 @@ FORGED = [
     b"Authentication-Results: idmx.b.test/4F2A; none\r\n",
     b"Authentication-Results:\r\n\r idmx.b.test; none\r\n",
     b"Authentication-Results: (" + b"x" * 9000 + b") idmx.b.test; none\r\n",
+    b"Authentication-Results: " + b"(" * 50 + b")" * 50 + b" idmx.b.test; none\r\n",
+    b"Authentication-Results: " + b"()" * 1500 + b" idmx.b.test; none\r\n",
     b"Authentication-Results: idmx.b.test;" + b"\r\n more" * 3000 + b"\r\n",
 ]
 GENUINE = [
@@ -21,6 +23,7 @@ GENUINE = [
     b"Authentication-Results: other.test; x=idmx.b.test\r\n",
     b"Authentication-Results: idmx.b.test.other.test; none\r\n",
     b"Authentication-Results: (idmx.b.test) other.test;" + b"\r\n more" * 3000 + b"\r\n",
+    b"Authentication-Results: (a (b (c \\( d))) () other.test; none\r\n",
     b"Authentication-Results:\r\n",
     b"ARC-Authentication-Results: i=1; idmx.b.test; none\r\n",
     b"X-Quote: a\r\n Authentication-Results: idmx.b.test; none\r\n",
@@ -60,3 +63,17 @@ def test_a_forgery_goes_from_the_very_end_and_from_behind_a_bare_cr():
 @pytest.mark.parametrize("line", [b" ; dkim=pass", b"\t; dkim=pass", b"\r; x", b"From a Mon"])
 def test_a_first_line_cannot_continue_our_header_or_end_it(line):
     assert stamp(line + b"\r\nY: 2\r\n") == OURS + b"X-Mailbox-Line: " + line + b"\r\nY: 2\r\n"
+
+
+def test_a_header_of_endless_results_is_refused_at_its_start():
+    field = b"Authentication-Results: " + b"()" * 2000 + b" other.test; none\r\n"
+    assert stamp(field * MOST_RESULTS) == OURS + field * MOST_RESULTS
+    stamper = Stamper(OURS, {"idmx.b.test"})
+    with pytest.raises(TooManyResults):
+        for _ in range(MOST_RESULTS + 4):
+            stamper.feed(field)
+
+
+def test_results_in_the_body_are_not_counted():
+    message = b"\r\n" + FORGED[0] * 2 * MOST_RESULTS
+    assert stamp(message) == OURS + message

@@ -21,6 +21,7 @@ class Lab:
 
     NETWORKS = ("198.51.100.0/24", "2001:db8::/32")  # on the lab's own loopback interface
     current = None
+    host_class = Host
 
     def __enter__(self):
         with contextlib.ExitStack() as self._exit:
@@ -93,12 +94,8 @@ class Lab:
 
         With `catch_all` it takes mail for any address. With `start=False`, call `start`.
         """
-        host = Host(self, domain, self.new_address(f"mx.{domain}"), catch_all, command)
-        self.hosts.append(host)
-        self.on_exit(host.stop)
-        self._name_instances()
-        self.dns.set(domain, "MX", f"10 {host.hostname}.", publish=False)
-        self.dns.set(host.idmx_host, "A", host.address, publish=False)
+        host = self.host_class(self, domain, self.new_address(f"mx.{domain}"), catch_all, command)
+        self._add(host)
         if dkim:
             milter = start_opendkim(self, host.directory, domain, host.address)
             host.postconf(smtpd_milters=milter, non_smtpd_milters=milter)
@@ -111,6 +108,13 @@ class Lab:
         if start:
             host.start()
         return host
+
+    def _add(self, host):
+        self.hosts.append(host)
+        self.on_exit(host.stop)
+        self._name_instances()
+        self.dns.set(host.domain, "MX", f"10 {host.hostname}.", publish=False)
+        self.dns.set(host.idmx_host, "A", host.address, publish=False)
 
     def receiver(self, domain, *answers, mx=None, advertise=True, publish=True, **options):
         """A scriptable IDMX receiver. `mx` is the host that takes the domain's SMTP mail."""

@@ -11,6 +11,8 @@ from tests.lab.process import Process
 
 ADDRESS = "127.0.0.53"
 BROKEN_ZONE = "servfail.test"  # every name in it gets SERVFAIL
+# A zone of its own, since postscreen takes the root's SOA in a negative answer for malformed.
+BLOCKLIST = "blocklist.test"
 
 
 class Nameserver:
@@ -42,6 +44,9 @@ remote-control:
 zone:
     name: .
     zonefile: root.zone
+zone:
+    name: {BLOCKLIST}
+    zonefile: blocklist.zone
 """
         self._write_configuration([])
         self.process = Process(["nsd", "-d", "-c", directory / "nsd.conf"], directory / "output")
@@ -65,12 +70,15 @@ zone:
     def publish(self):
         """Returns once the records are being served. Starts nsd if it is stopped."""
         self._serial += 1
-        lines = [f". 300 SOA ns. lab. {self._serial} 1 1 1 {self.negative_ttl}", ". 300 NS ns."]
+        records = {".": [], f"{BLOCKLIST}.": []}
         for (name, record_type), (ttl, values) in self._records.items():
-            lines += [f"{name}. {ttl} {record_type} {value}" for value in values]
-        zone = self._directory / "root.zone"
-        zone.write_text("\n".join(lines) + "\n")
-        run("nsd-checkzone", ".", zone)
+            zone = f"{BLOCKLIST}." if name.endswith(f".{BLOCKLIST}") else "."
+            records[zone] += [f"{name}. {ttl} {record_type} {value}" for value in values]
+        for (zone, lines), file in zip(records.items(), ("root", "blocklist"), strict=True):
+            start = f"{zone} 300 SOA ns. lab. {self._serial} 1 1 1 {self.negative_ttl}"
+            text = "\n".join([start, f"{zone} 300 NS ns.", *lines, ""])
+            (self._directory / f"{file}.zone").write_text(text)
+        run("nsd-checkzone", ".", self._directory / "root.zone")
         if self.process.running:
             self.process.signal(signal.SIGHUP)
         else:

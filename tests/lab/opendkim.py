@@ -24,6 +24,20 @@ def _record():
     return f"v=DKIM1; k=rsa; p={base64.b64encode(der).decode()}"
 
 
+def private_key():
+    """The one key of every DKIM signer in the lab, as PEM."""
+    return _key().private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.TraditionalOpenSSL,
+        serialization.NoEncryption(),
+    )
+
+
+def add_key_record(lab, domain):
+    text = _record()
+    lab.dns.set(f"dkim._domainkey.{domain}", "TXT", f'"{text[:200]}" "{text[200:]}"', publish=False)
+
+
 def dkim_verifies(mail):
     return dkim.verify(mail.raw, dnsfunc=lambda name, timeout: _record().encode())
 
@@ -35,18 +49,12 @@ def listens(address, port):
 
 def start_opendkim(lab, directory, domain, address):
     """Signs mail from 127.0.0.1 and from authenticated clients. Returns its name for main.cf."""
-    pem = _key().private_bytes(
-        serialization.Encoding.PEM,
-        serialization.PrivateFormat.TraditionalOpenSSL,
-        serialization.NoEncryption(),
-    )
-    (directory / "dkim.key").write_bytes(pem)
+    (directory / "dkim.key").write_bytes(private_key())
     (directory / "opendkim.conf").write_text(
         f"Domain {domain}\nSelector dkim\nKeyFile {directory}/dkim.key\nRequireSafeKeys no\n"
         f"Socket inet:{PORT}@{address}\nMode s\nCanonicalization simple/simple\n"
     )
-    text = _record()
-    lab.dns.set(f"dkim._domainkey.{domain}", "TXT", f'"{text[:200]}" "{text[200:]}"', publish=False)
+    add_key_record(lab, domain)
     command = ["opendkim", "-f", "-x", directory / "opendkim.conf"]
     process = Process(command, directory / "opendkim.output")
     # It takes five seconds to end when asked, and has nothing to save.

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +14,7 @@ from idmx_milter.protocol.schedule import Schedule
 from idmx_milter.runtime.listen import Listen
 
 Network = IPv4Network | IPv6Network
+Persistence = Literal["aof", "replicas"]
 Mode = Literal["off", "observe", "on"]
 
 
@@ -77,24 +78,33 @@ class Outbound:
 class Limits:
     messages_per_minute: int  # from one signing domain
     failures_per_minute: int  # requests from one address that fail verification
+    rejections_per_minute: int  # rejected recipients, for one signing domain or address
+    max_message_size: int | None  # bytes; None for all that Postfix and the spool allow
+    max_recipients: int
     requests_in_flight: int
     spool_size: int  # bytes
+    store_size: int  # bytes
     body_timeout: float
 
 
 @dataclass(frozen=True)
 class Inbound:
-    listen: Listen
+    listen: Listen | Path
+    tls: bool
     hostnames: tuple[str, ...]  # authorities, with the port unless that is 443
     domains: frozenset[Domain]
-    certificate: Path
-    private_key: Path
+    certificate: Path | None  # None without TLS
+    private_key: Path | None
     inject: Literal["smtpd", "sendmail"]
     store: str | None
+    store_persistence: Persistence
     trusted_proxies: tuple[Network, ...]
     abuse_contact: str | None
     pin_max_age: int
     limits: Limits
+
+    def trusts(self, peer: IPv4Address | IPv6Address) -> bool:
+        return any(peer in network for network in self.trusted_proxies)
 
 
 @dataclass(frozen=True)

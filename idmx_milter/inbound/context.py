@@ -1,6 +1,6 @@
 """All that follows from config.toml and Postfix's settings. A change makes a new one."""
 
-from idmx_milter.config.model import Config, Inbound
+from idmx_milter.config.model import Config, Inbound, Limits
 from idmx_milter.inbound.inject.choice import HEADROOM, make_injector, size_limit
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR, Capabilities
@@ -13,11 +13,18 @@ class BridgeContext:
         self.injector = make_injector(config, inbound, settings)
         hosts = (authority.partition(":")[0] for authority in inbound.hostnames)
         self.authserv_ids = frozenset([*hosts, settings["myhostname"].lower()])
-        largest = inbound.limits.spool_size // 2
-        if limit := size_limit(settings):
-            largest = min(largest, limit - HEADROOM)
         self.capabilities = Capabilities(
-            max_message_size=max(largest, MESSAGE_SIZE_FLOOR),
+            max_message_size=largest_body(inbound.limits, settings),
+            max_recipients=inbound.limits.max_recipients,
             discovery_pin_max_age=inbound.pin_max_age,
             abuse_contact=inbound.abuse_contact,
         )
+
+
+def largest_body(limits: Limits, settings: Settings) -> int:
+    bounds = [limits.spool_size // 2]
+    if limits.max_message_size:
+        bounds.append(limits.max_message_size)
+    if postfix_limit := size_limit(settings):
+        bounds.append(postfix_limit - HEADROOM)
+    return max(min(bounds), MESSAGE_SIZE_FLOOR)

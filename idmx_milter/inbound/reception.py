@@ -6,12 +6,13 @@ import re
 from email.utils import formatdate
 
 from idmx_milter.inbound import report
+from idmx_milter.inbound.admission import Admission
 from idmx_milter.inbound.context import BridgeContext
 from idmx_milter.inbound.inject.injection import ROUTED, Arrival, Unavailable, is_routed, verdict
 from idmx_milter.inbound.quota import Quota
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.inbound.request import HttpRequest
-from idmx_milter.inbound.store.base import Record, Store, StoreError, Taken
+from idmx_milter.inbound.store.base import Record, StoreError, Taken
 from idmx_milter.inbound.store.idempotency import Idempotency
 from idmx_milter.inbound.upload import Upload
 from idmx_milter.inbound.verifier import Verifier
@@ -19,7 +20,7 @@ from idmx_milter.postfix.smtp_client import Reply
 from idmx_milter.protocol.body import BodyError, boundary_of
 from idmx_milter.protocol.envelope import Envelope
 from idmx_milter.protocol.mailbox import Mailbox
-from idmx_milter.protocol.results import encode_results, result_entry
+from idmx_milter.protocol.results import Status, encode_results, result_entry
 from idmx_milter.protocol.signature import Claim, SignatureError
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.protocol.trace import Stamper, trace_headers
@@ -30,14 +31,16 @@ _LENGTH = re.compile(r"[0-9]{1,20}")
 
 
 class Reception:
-    def __init__(self, store: Store) -> None:
-        self.idempotency = Idempotency(store)
-        self.requests = Quota("requests in flight", shares=4)
-        self.spool = Quota("spool space", shares=2)
+    def __init__(self, verifier: Verifier, idempotency: Idempotency, admission: Admission) -> None:
         self.injecting = 0
         self.closed = False  # to messages that Postfix has not yet been offered
-        self._store = store
-        self._verifier = Verifier(store)
+        self._verifier = verifier
+        self._idempotency = idempotency
+        self._admission = admission
+        self._requests = Quota("requests in flight", shares=4)
+        self._spool = Quota("spool space", shares=2)
+        report.IN_FLIGHT.set_function(lambda: self._requests.used)
+        report.SPOOL.set_function(lambda: self._spool.used)
 
     async def receive(self, request: HttpRequest, context: BridgeContext) -> bytes:
         """The body of the 200 response. Anything else is a Refusal."""
@@ -58,20 +61,18 @@ class Reception:
         request.signer = claim.key_id
         domain, limits = claim.key_id.domain, context.inbound.limits
         name = f"{domain}/{key}"
-        with self.requests.hold(1, limits.requests_in_flight, domain, request.source):
-            async with self.idempotency.claim(name) as earlier:
+        with self._requests.hold(request, 1, limits.requests_in_flight):
+            async with self._idempotency.claim(name) as earlier:
                 if earlier:
                     return await _replay(request, context, claim, length, earlier)
-                count, seconds_left = await self._store.count(f"messages:{domain}", 1)
-                if count > limits.messages_per_minute:
-                    detail = f"{domain} may send {limits.messages_per_minute} messages a minute"
-                    raise Refusal(Code.TOO_MANY_MESSAGES, detail, retry_after=seconds_left)
+                await self._admission.admit(request, domain, limits)
                 with (
-                    self.spool.hold(length, limits.spool_size, domain, request.source),
+                    self._spool.hold(request, length, limits.spool_size),
                     contextlib.closing(Spool(context.spool_directory)) as content,
                 ):
                     envelope, arrival = await _read(request, context, claim, length, content)
-                    await self._store.confirm(name)
+                    self._admission.reserve_record(request, envelope, limits)
+                    await self._idempotency.confirm(name)
                     return await self._deliver(request, context, envelope, arrival, name, claim)
 
     async def _deliver(
@@ -92,8 +93,10 @@ class Reception:
             if arrival.recipients:
                 verdicts = await context.injector.inject(arrival)
                 replies.update(zip(arrival.recipients, verdicts, strict=True))
+            rejections = sum(map(_is_rejection, replies.values()))
+            self._admission.count_rejections(request, rejections, context.inbound.limits)
             response = encode_results(_result(to, said, request) for to, said in replies.items())
-            await self.idempotency.remember(name, Record(claim.sha256, response))
+            await self._idempotency.remember(name, Record(claim.sha256, response))
         finally:
             self.injecting -= 1
         report.delivery(request, envelope.sender, replies, context.injector.relay)
@@ -165,6 +168,11 @@ def _check_digest(claim: Claim, sha256: bytes) -> None:
         claim.check_body(sha256)
     except SignatureError as error:
         raise Refusal(Code.DIGEST_MISMATCH, error) from None
+
+
+def _is_rejection(reply: Reply) -> bool:
+    """Also an unknown user whom Postfix is set to refuse with 450."""
+    return not reply.ok and (verdict(reply)[0] is Status.REJECTED or reply.dsn == "4.1.1")
 
 
 def _result(recipient: Mailbox, reply: Reply, request: HttpRequest) -> dict[str, object]:

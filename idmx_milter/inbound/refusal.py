@@ -27,12 +27,16 @@ class Code(enum.Enum):
     MESSAGE_TOO_LARGE = enum.auto(), problems.MESSAGE_TOO_LARGE
     TOO_MANY_MESSAGES = enum.auto(), problems.RATE_LIMITED
     TOO_MANY_FAILURES = enum.auto(), problems.RATE_LIMITED
+    TOO_MANY_REJECTIONS = enum.auto(), problems.RATE_LIMITED
     TOO_MUCH_AT_ONCE = enum.auto(), problems.RATE_LIMITED
     BUSY = enum.auto(), problems.TEMPORARY_FAILURE
+    DISPLACED = enum.auto(), problems.TEMPORARY_FAILURE
     IN_PROGRESS = enum.auto(), problems.TEMPORARY_FAILURE
     BODY_INCOMPLETE = enum.auto(), problems.TEMPORARY_FAILURE
     KEY_LOOKUP_FAILED = enum.auto(), problems.TEMPORARY_FAILURE
     STORAGE_UNAVAILABLE = enum.auto(), problems.TEMPORARY_FAILURE
+    STORE_FULL = enum.auto(), problems.TEMPORARY_FAILURE
+    PROXY_REQUIRED = enum.auto(), problems.TEMPORARY_FAILURE
     POSTFIX_UNAVAILABLE = enum.auto(), problems.TEMPORARY_FAILURE
     INTERNAL_ERROR = enum.auto(), problems.TEMPORARY_FAILURE
     # Per recipient

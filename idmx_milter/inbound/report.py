@@ -1,6 +1,7 @@
 """The bridge's log lines and metrics. No label holds anything that a sender chose."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 
@@ -29,8 +30,17 @@ CERTIFICATE_EXPIRY = Gauge(
     "idmx_bridge_certificate_expiry_timestamp_seconds", "When the certificate in use expires"
 )
 STORE_UP = Gauge("idmx_bridge_store_up", "Whether idempotency records can be read and written")
+STORE_FILL = Gauge(
+    "idmx_bridge_store_fill_ratio", "How full the store is; at 1 new mail is refused"
+)
+CERTIFICATE_EXPIRY.set(math.nan)  # without TLS there is none, and no alert should fire
 
-_OUR_FAULTS = (Code.STORAGE_UNAVAILABLE, Code.POSTFIX_UNAVAILABLE, Code.BUSY)
+UNKNOWN_USERS_LOGGED = 10  # of one request; smtpd logs each of them too
+
+_OUR_FAULTS = (
+    *(Code.STORAGE_UNAVAILABLE, Code.STORE_FULL, Code.POSTFIX_UNAVAILABLE),
+    *(Code.BUSY, Code.PROXY_REQUIRED),
+)
 # Made now, so that a rate shows the first event too.
 _BY_RESULT = {
     result: _REQUESTS.labels(result)
@@ -47,11 +57,16 @@ def delivery(
     _DURATION.observe(delay)
     queue_id = next((r.queue_id for r in replies.values() if r.ok), None) or "NOQUEUE"
     shared = f"from=<{sender or ''}>, {_origin(request)}, relay={relay}, delay={delay:.2f}"
+    unknown = 0
     for recipient, reply in replies.items():
-        status, _ = verdict(reply)
+        status, code = verdict(reply)
         _BY_STATUS[status].inc()
+        if code is Code.RECIPIENT_NOT_FOUND and (unknown := unknown + 1) > UNKNOWN_USERS_LOGGED:
+            continue
         line = "%s: to=<%s>, %s, dsn=%s, status=%s (%s)"
         log.info(line, queue_id, recipient, shared, reply.dsn, status, reply)
+    if (unlogged := unknown - UNKNOWN_USERS_LOGGED) > 0:
+        log.info("%s: %s: rejected %d more unknown recipients", queue_id, shared, unlogged)
 
 
 def replay(request: HttpRequest) -> None:

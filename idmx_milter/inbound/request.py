@@ -6,10 +6,11 @@ import functools
 import ipaddress
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
 
-from idmx_milter.config.model import Network
+from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.protocol.components import RequestHead
 from idmx_milter.protocol.key_record import KeyId
@@ -18,15 +19,21 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Message = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 
+T = TypeVar("T")
+
 SLOWEST_UPLOAD = 8 * 1024  # bytes a second
+STALLED_AFTER = 2  # seconds behind that pace
 
 
 class HttpRequest:
-    def __init__(self, scope: Message, receive: Receive, proxies: Sequence[Network]) -> None:
+    def __init__(self, scope: Message, receive: Receive, inbound: Inbound) -> None:
         self.id = str(uuid.uuid4())
         self.began = time.monotonic()
         self.signer: KeyId | None = None  # once verified
         self._receive = receive
+        self._received = 0
+        self._wait: asyncio.Timeout | None = None
+        self._interruption: Refusal | None = None
         fields: dict[str, list[str]] = {}
         for name, value in scope["headers"]:
             fields.setdefault(name.decode("latin-1"), []).append(value.decode("latin-1"))
@@ -37,14 +44,49 @@ class HttpRequest:
             fields,
             scope["query_string"].decode("latin-1"),
         )
-        self.address = parse_address(scope["client"][0])
-        proxied = any(self.address in network for network in proxies)
-        self.speaks_idmx = proxied or scope["http_version"] == "2"
-        if proxied:
+        self.peer: tuple[str, int] | None = None  # None for a proxy
+        on_unix_socket = isinstance(inbound.listen, Path)
+        self.address = parse_address("127.0.0.1" if on_unix_socket else scope["client"][0])
+        self.proxied = on_unix_socket or inbound.trusts(self.address)
+        self.forwarded = False  # whether a proxy has named the client
+        if self.proxied:
             # Only the last entry is the proxy's own word.
             with contextlib.suppress(ValueError):
                 self.address = parse_address(self.head.field("x-forwarded-for").rpartition(",")[2])
+                self.forwarded = True
+        else:
+            self.peer = scope["client"][0], int(scope["client"][1])
+        self.speaks_idmx = self.proxied or scope["http_version"] == "2"
         self.source = source_of(self.address)
+
+    @property
+    def holders(self) -> tuple[str, ...]:
+        """Those against whom limits count it."""
+        return (self.signer.domain, self.source) if self.signer else (self.source,)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether `interrupt` can end it now."""
+        return self._wait is not None and not self._wait.expired()
+
+    @property
+    def stalled(self) -> bool:
+        return time.monotonic() - self.began > STALLED_AFTER + self._received / SLOWEST_UPLOAD
+
+    def interrupt(self, refusal: Refusal) -> None:
+        assert self._wait
+        self._wait.reschedule(0)
+        self._wait, self._interruption = None, refusal
+
+    async def wait_for(self, awaitable: Awaitable[T], deadline: float | None = None) -> T:
+        """For what the sender can hold up. Raises TimeoutError, or what `interrupt` was given."""
+        try:
+            async with asyncio.timeout_at(deadline) as self._wait:
+                return await awaitable
+        finally:
+            self._wait = None
+            if self._interruption:
+                raise self._interruption
 
     async def body(self, length: int, patience: float) -> AsyncIterator[bytes]:
         """Waits `patience` seconds for each piece, and that much longer than a slow line needs."""
@@ -52,12 +94,12 @@ class HttpRequest:
         deadline = now() + patience + length / SLOWEST_UPLOAD
         while length > 0:
             try:
-                async with asyncio.timeout_at(min(deadline, now() + patience)):
-                    message = await self._receive()
+                message = await self.wait_for(self._receive(), min(deadline, now() + patience))
             except TimeoutError:
                 raise Refusal(Code.BODY_INCOMPLETE, "the body came too slowly") from None
             piece = message.get("body", b"")
             length -= len(piece)
+            self._received += len(piece)
             if length < 0:
                 raise Refusal(Code.INVALID_BODY, "the body is longer than Content-Length")
             if length and not message.get("more_body"):
@@ -65,6 +107,7 @@ class HttpRequest:
             yield piece
 
 
+@functools.lru_cache(1024)
 def source_of(address: Address) -> str:
     """The address as limits count it. One IPv6 host has a whole /64."""
     return str(address) if address.version == 4 else f"{address.packed[:8].hex(':', 2)}::/64"

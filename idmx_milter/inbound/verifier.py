@@ -35,7 +35,8 @@ class Verifier:
         try:
             return await self._verify(request, inbound)
         except Refusal as refusal:
-            if refusal.code.type is problems.INVALID_SIGNATURE:
+            # A displaced request leaves its lookup running, so those must be few too.
+            if refusal.code.type is problems.INVALID_SIGNATURE or refusal.code is Code.DISPLACED:
                 await self._count_failures(request, inbound, 1)
             raise
 
@@ -55,10 +56,10 @@ class Verifier:
     async def _fetch(
         self, key_id: KeyId, request: HttpRequest, inbound: Inbound
     ) -> Ed25519PublicKey | str:
-        with self._waiting.hold(1, MAX_WAITING, request.source):
+        with self._waiting.hold(request, 1, MAX_WAITING):
             await self._count_failures(request, inbound, 0)
             try:
-                return await self._keys.get(key_id)
+                return await request.wait_for(self._keys.get(key_id))
             except resolver.DnsError as error:
                 detail = f"DNS gave no answer for {key_id}"
                 raise Refusal(Code.KEY_LOOKUP_FAILED, detail, cause=error) from None

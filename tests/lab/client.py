@@ -78,12 +78,13 @@ class Response:
 class Connection:
     """Blocking HTTP/2. `begin`, `write` and `response` take a request step by step."""
 
-    def __init__(self, lab, host, source=OUTSIDE, address=None, port=443):
-        context = ssl.create_default_context(cafile=lab.ca.certificate)
-        context.set_alpn_protocols(["h2"])
-        plain = socket.create_connection((address or host.address, port), 60, (source, 0))
-        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        self.socket = context.wrap_socket(plain, server_hostname=host.idmx_host)
+    def __init__(self, lab, host, source=OUTSIDE, address=None, port=443, tls=True):
+        self.socket = socket.create_connection((address or host.address, port), 60, (source, 0))
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        if tls:
+            context = ssl.create_default_context(cafile=lab.ca.certificate)
+            context.set_alpn_protocols(["h2"])
+            self.socket = context.wrap_socket(self.socket, server_hostname=host.idmx_host)
         self._authority = host.idmx_host
         self._h2 = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="latin-1"))
         self._h2.initiate_connection()
@@ -130,6 +131,17 @@ class Connection:
         while not self._responses[stream].ended:
             self._read()
         return self._responses[stream]
+
+    def answered(self, streams):
+        """Waits for the first answer on any of the streams."""
+        while not (done := [self._responses[s] for s in streams if self._responses[s].ended]):
+            self._read()
+        return done[0]
+
+    def wait_for_close(self):
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
+            while self.socket.recv(1 << 16):
+                pass
 
     def wait_for_goaway(self):
         while not self._told_to_go:

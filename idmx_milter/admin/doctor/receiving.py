@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 
 from cryptography import x509
 
@@ -13,6 +14,7 @@ from idmx_milter.admin.doctor.finding import (
     Subject,
     as_account,
     error,
+    note,
     ok,
     or_ok,
     warning,
@@ -20,11 +22,16 @@ from idmx_milter.admin.doctor.finding import (
 from idmx_milter.admin.records import service_data
 from idmx_milter.config.model import Inbound
 from idmx_milter.discovery.svcb import look_up
+from idmx_milter.inbound.admission import RATIONED_FROM
+from idmx_milter.inbound.context import largest_body
 from idmx_milter.inbound.http.certificate import load_pair
+from idmx_milter.inbound.store.base import StoreError
+from idmx_milter.inbound.store.sqlite_store import sqlite_fill
 from idmx_milter.net.addresses import address_records
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.errors import OperatorError
+from idmx_milter.runtime.listen import Listen
 
 _RENEW_WITHIN = datetime.timedelta(days=14)
 
@@ -42,17 +49,53 @@ def bridge(subject: Subject) -> list[Finding]:
 
 def _bridge_faults(subject: Subject) -> Iterator[Finding]:
     inbound = _inbound(subject)
-    if inbound.store:
-        from idmx_milter.inbound.store.redis_store import redis_problem
-
-        if problem := redis_problem(inbound.store):
-            yield error(problem, "check inbound.store and the settings of that server")
-    host = {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(inbound.listen.host, inbound.listen.host)
     try:
-        socket.create_connection((host, inbound.listen.port), timeout=3).close()
+        yield from _fill_faults(_store_fill(subject))
+    except (StoreError, OperatorError) as failure:
+        mend = "check inbound.store and the settings of that server"
+        yield error(str(failure), mend if inbound.store else f"check {subject.config.inbound_dir}")
+    yield from _limit_faults(subject)
+    try:
+        _connect(inbound.listen)
     except OSError as failure:
         start = systemd.start_command(subject.config, "bridge")
         yield error(f"nothing answers on {inbound.listen}: {failure.strerror or failure}", start)
+
+
+def _connect(listen: Listen | Path) -> None:
+    if isinstance(listen, Path):
+        with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(3)
+            link.connect(str(listen))
+    else:
+        host = {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(listen.host, listen.host)
+        socket.create_connection((host, listen.port), timeout=3).close()
+
+
+def _limit_faults(subject: Subject) -> Iterator[Finding]:
+    limits = _inbound(subject).limits
+    if (largest := largest_body(limits, subject.settings)) < (limits.max_message_size or 0):
+        yield warning(
+            f"inbound.max_message_size is {limits.max_message_size}, but only {largest} bytes fit",
+            "raise Postfix's message_size_limit, and inbound.spool_mib to twice that size",
+        )
+
+
+def _store_fill(subject: Subject) -> float:
+    inbound = _inbound(subject)
+    if not inbound.store:
+        return sqlite_fill(subject.config.inbound_dir, inbound.limits.store_size)
+    from idmx_milter.inbound.store.redis_store import redis_fill
+
+    return redis_fill(inbound.store, inbound.store_persistence, inbound.limits.store_size)
+
+
+def _fill_faults(fill: float) -> Iterator[Finding]:
+    mend = "raise inbound.store_mib, or for Redis its maxmemory"
+    if fill >= 1:
+        yield error("the store of idempotency records is full, so new mail gets 503", mend)
+    elif fill >= RATIONED_FROM:
+        yield warning(f"the store is {fill:.0%} full, so busy senders get 503", mend)
 
 
 def certificate(subject: Subject) -> Iterator[Finding]:
@@ -61,6 +104,9 @@ def certificate(subject: Subject) -> Iterator[Finding]:
 
 def _certificate(subject: Subject) -> Iterator[Finding]:
     inbound = _inbound(subject)
+    if not inbound.certificate or not inbound.private_key:
+        yield note("with tls = false the certificate is the proxy's, and is not checked here")
+        return
     try:
         leaf = load_pair(inbound.certificate, inbound.private_key).leaf
     except OperatorError as failure:

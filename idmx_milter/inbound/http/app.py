@@ -5,8 +5,10 @@ import logging
 import re
 from collections.abc import Awaitable, Callable
 
+from idmx_milter.config.model import Inbound
 from idmx_milter.inbound import report
 from idmx_milter.inbound.context import BridgeContext
+from idmx_milter.inbound.http.connections import Connections
 from idmx_milter.inbound.reception import Reception
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.inbound.request import HttpRequest, Message, Receive
@@ -24,16 +26,20 @@ _JSON = {"content-type": "application/json"}
 
 
 class App:
-    def __init__(self, context: BridgeContext, reception: Reception) -> None:
+    def __init__(
+        self, context: BridgeContext, reception: Reception, connections: Connections
+    ) -> None:
         self.context = context
         # Held here because the server lets go of a request whose sender has gone.
         self.running: set[asyncio.Task[object] | None] = set()
         self._reception = reception
+        self._connections = connections
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        request = HttpRequest(scope, receive, self.context.inbound)
+        connection = request.peer and self._connections.begin_request(request.peer)
         self.running.add(task := asyncio.current_task())
         try:
-            request = HttpRequest(scope, receive, self.context.inbound.trusted_proxies)
             status, headers, body = await self._respond(request)
             fields = {**headers, "content-length": str(len(body)), "x-request-id": request.id}
             lines = [(name.encode(), value.encode()) for name, value in fields.items()]
@@ -42,9 +48,12 @@ class App:
             await send({"type": "http.response.body", "body": body})
         finally:
             self.running.discard(task)
+            if connection:
+                connection.end_request()
 
     async def _respond(self, request: HttpRequest) -> tuple[int, dict[str, str], bytes]:
         try:
+            _check_proxy(request, self.context.inbound)
             _check_target(request)
             if request.head.path == MESSAGES_PATH:
                 return 200, _JSON, await self._reception.receive(request, self.context)
@@ -56,6 +65,18 @@ class App:
         except Exception:
             log.exception("request_id=%s", request.id)
             return _problem(request, Refusal(Code.INTERNAL_ERROR, "this server has a fault"))
+
+
+def _check_proxy(request: HttpRequest, inbound: Inbound) -> None:
+    """The fault is in this host's set-up, so the answer is one that makes no mail bounce."""
+    if inbound.tls or request.forwarded:
+        return
+    cause = (
+        "the proxy sent no address in X-Forwarded-For"
+        if request.proxied
+        else "the client is not in inbound.trusted_proxies"
+    )
+    raise Refusal(Code.PROXY_REQUIRED, "this port takes requests only from its proxy", cause=cause)
 
 
 def _check_target(request: HttpRequest) -> None:

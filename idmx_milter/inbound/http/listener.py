@@ -1,25 +1,22 @@
 """The listening socket, and its successor when the certificate changes."""
 
-import contextlib
-import ctypes
 import errno
 import socket
-import struct
+from pathlib import Path
 
+from idmx_milter.inbound.http.descriptors import backlog
+from idmx_milter.inbound.http.steering import prefer_second
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
 
-BACKLOG = 1024
 
-_SO_ATTACH_REUSEPORT_CBPF = 51
-_RETURN_ONE = struct.pack("HBBI", 0x06, 0, 0, 1)  # BPF_RET | BPF_K
-
-
-def listen_on(listen: Listen, beside_ours: bool) -> socket.socket:
+def listen_on(listen: Listen | Path, beside_ours: bool) -> socket.socket:
     """Fails if the port is taken, unless `beside_ours`; that socket gets all new connections."""
     try:
-        return _listen(listen, beside_ours)
+        return _listen_unix(listen) if isinstance(listen, Path) else _listen(listen, beside_ours)
     except OSError as error:
+        if isinstance(listen, Path):
+            raise OperatorError(f"inbound.listen: {listen}: {error.strerror or error}") from None
         if error.errno == errno.EAFNOSUPPORT and listen.host == "::":  # a kernel without IPv6
             return listen_on(Listen("0.0.0.0", listen.port), beside_ours)
         mend = {
@@ -27,6 +24,20 @@ def listen_on(listen: Listen, beside_ours: bool) -> socket.socket:
             errno.EACCES: "; a port below 1024 needs CAP_NET_BIND_SERVICE",
         }.get(error.errno or 0, "")
         raise OperatorError(f"inbound.listen: {listen}: {error.strerror}{mend}") from None
+
+
+def _listen_unix(path: Path) -> socket.socket:
+    """Whoever may open it is believed as a proxy, so only our user and group may."""
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as caller:
+            caller.setblocking(False)
+            if caller.connect_ex(str(path)) == errno.ECONNREFUSED:  # left by an earlier run
+                path.unlink()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(path))
+        path.chmod(0o660)
+        listener.listen(backlog())
+        return listener.dup()
 
 
 def _listen(listen: Listen, beside_ours: bool) -> socket.socket:
@@ -40,15 +51,7 @@ def _listen(listen: Listen, beside_ours: bool) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, beside_ours)
         listener.bind((listen.host, listen.port))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
-        listener.listen(BACKLOG)
+        listener.listen(backlog())
         if beside_ours:
-            _prefer_second(listener)
+            prefer_second(listener)
         return listener.dup()
-
-
-def _prefer_second(listener: socket.socket) -> None:
-    """socket(7): the program picks by order of arrival, and is ignored once only one is left."""
-    program = ctypes.create_string_buffer(_RETURN_ONE)
-    description = struct.pack("HP", 1, ctypes.addressof(program))
-    with contextlib.suppress(OSError):  # some sandboxes lack it; then both get connections
-        listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, description)

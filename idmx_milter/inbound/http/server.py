@@ -1,4 +1,4 @@
-"""TLS 1.3 and HTTP/2, by granian within this process."""
+"""HTTP/2, with TLS 1.3 unless a proxy has ended that, by granian within this process."""
 
 import asyncio
 import os
@@ -12,9 +12,9 @@ from granian.server.embed import Server
 
 from idmx_milter.inbound.http.app import App
 from idmx_milter.inbound.http.certificate import Pair
-from idmx_milter.inbound.http.listener import BACKLOG
+from idmx_milter.inbound.http.connections import connection_limit
+from idmx_milter.inbound.http.descriptors import backlog
 
-MAX_CONNECTIONS = 10_000
 MAX_HEADER_BLOCK = 32 * 1024
 
 _HTTP2 = HTTP2Settings(
@@ -30,10 +30,12 @@ _HTTP2 = HTTP2Settings(
 )
 
 
-class HttpsServer(Server):
-    """Serves one certificate on one socket, from now until `done`."""
+class HttpServer(Server):
+    """Serves one socket, with one certificate or none, from now until `done`."""
 
-    def __init__(self, app: App, listener: socket.socket, pair: Pair, allow_http1: bool) -> None:
+    def __init__(
+        self, app: App, listener: socket.socket, pair: Pair | None, allow_http1: bool
+    ) -> None:
         super().__init__(
             app,
             interface=Interfaces.ASGINL,
@@ -41,18 +43,20 @@ class HttpsServer(Server):
             http1_settings=HTTP1Settings(max_buffer_size=MAX_HEADER_BLOCK),
             http2_settings=_HTTP2,
             websockets=False,
-            backpressure=MAX_CONNECTIONS,
+            # Above the limit, so that a newcomer gets in and an idle connection goes for it.
+            backpressure=connection_limit() * 5 // 4,
             log_level=LogLevels.error,
             log_dictconfig={"handlers": {}, "loggers": {}},
         )
         self._listener = listener
-        # granian aborts on a bad pair, so it reads the checked copy, not files that may change.
-        self._pem = os.fdopen(os.memfd_create("pair"), "wb", buffering=0)
-        self._pem.write(pair.pem)
-        path = f"/proc/self/fd/{self._pem.fileno()}"
-        self.ssl_ctx = (True, path, path, None, "tls1.3", None, [], False)  # type: ignore[assignment]
         self.done = asyncio.create_task(self.serve())
-        self.done.add_done_callback(lambda _: self._pem.close())
+        if pair:
+            # granian aborts on a bad pair, so it reads the checked copy, not files that may change.
+            pem = os.fdopen(os.memfd_create("pair"), "wb", buffering=0)
+            pem.write(pair.pem)
+            path = f"/proc/self/fd/{pem.fileno()}"
+            self.ssl_ctx = (True, path, path, None, "tls1.3", None, [], False)  # type: ignore[assignment]
+            self.done.add_done_callback(lambda _: pem.close())
 
     def drain(self) -> None:
         """Closes the socket and sends GOAWAY. Requests under way are finished."""
@@ -60,4 +64,5 @@ class HttpsServer(Server):
 
     def _init_shared_socket(self) -> None:
         """granian's own socket would silently share the port with a second bridge."""
-        self._shd = SocketHolder(self._listener.detach(), False, BACKLOG)  # type: ignore[call-arg,assignment]
+        is_unix = self._listener.family == socket.AF_UNIX
+        self._shd = SocketHolder(self._listener.detach(), is_unix, backlog())  # type: ignore[call-arg,assignment]

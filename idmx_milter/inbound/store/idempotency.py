@@ -38,6 +38,10 @@ class Idempotency:
             self._answered.discard(name)
         yield record
 
+    async def confirm(self, name: str) -> None:
+        """Call this last before delivering. Raises Taken if the claim was lost meanwhile."""
+        await self._store.confirm(name)
+
     async def remember(self, name: str, record: Record) -> None:
         """Never fails: Postfix has the message, so any answer but this one would double it."""
         self._answered.add(name)

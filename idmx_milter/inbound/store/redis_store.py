@@ -6,19 +6,18 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-import redis.asyncio
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
+import redis
 
+from idmx_milter.config.model import Persistence
 from idmx_milter.inbound.store.base import RATE_WINDOW, RETENTION, Record, StoreError, Taken
-from idmx_milter.runtime.errors import OperatorError
+from idmx_milter.inbound.store.redis_client import RedisClient
 
 LEASE = 10  # seconds for which a claim outlives the bridge that made it
-_TIMEOUT = 3
-_CONNECTIONS = 32
+_USABLE_MEMORY = 0.9  # of maxmemory; the rest is for the records of deliveries under way
 _PREFIX = "idmx:1:"  # the number is the version of this layout
 # A key's value is a mark and then a claim's token, or a record's SHA-256 and response.
-_CLAIM, _RECORD = b"C", b"R"
+# A release that lacks a mark takes the value for a claim, and so does not deliver again.
+_CLAIM, _RECORD, _COMPRESSED_RECORD = b"C", b"R", b"Z"
 
 # Each script may run twice, as a command is repeated when its connection breaks.
 _TAKE = """
@@ -40,24 +39,14 @@ return {tonumber(redis.call('GET', KEYS[1]) or 0), redis.call('TTL', KEYS[1])}
 
 
 class UnsafeStore(StoreError):
-    """It answers, but is set up so that it may forget records."""
+    """It answers, but is set up so that it cannot serve, or may forget records."""
 
 
 class RedisStore:
-    def __init__(self, url: str) -> None:
-        try:
-            pool: Any = redis.asyncio.BlockingConnectionPool.from_url(
-                url,
-                max_connections=_CONNECTIONS,
-                timeout=_TIMEOUT,
-                socket_timeout=_TIMEOUT,
-                socket_connect_timeout=_TIMEOUT,
-                retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
-            )
-            pool.make_connection()  # an unknown option in the URL shows only now
-        except (ValueError, TypeError):
-            raise OperatorError('inbound.store: expected a URL such as "redis://host/0"') from None
-        self._redis: Any = redis.asyncio.Redis.from_pool(pool)
+    def __init__(self, url: str, persistence: Persistence) -> None:
+        self._client = RedisClient(url)
+        self._redis = self._client.commands
+        self._persistence = persistence
         self._token = _CLAIM + secrets.token_bytes(16)
         self._claimed: set[str] = set()
         self._found_safe = False
@@ -65,15 +54,15 @@ class RedisStore:
     async def check(self) -> None:
         """Asks INFO, as hosted services often forbid CONFIG."""
         with _store_errors():
-            info = await self._redis.info("memory") | await self._redis.info("persistence")
-        faults = []
-        if (policy := info.get("maxmemory_policy")) != "noeviction":
-            faults.append(f"may evict records ({policy}); set 'maxmemory-policy noeviction'")
-        if not info.get("aof_enabled"):
-            faults.append("would forget records in a crash; set 'appendonly yes'")
-        self._found_safe = not faults
-        if faults:
-            raise UnsafeStore(f"Redis {', and '.join(faults)}")
+            info = await self._redis.info()
+            self._found_safe = False
+            if info.get("role") == "slave":
+                await self._client.reconnect()  # the name or address may by now lead elsewhere
+                raise StoreError("Redis is a replica; inbound.store must lead to the primary")
+            _check_settings(info, self._persistence)
+            self._found_safe = True
+            # This changes nothing, but is refused wherever a record would be.
+            await self._redis.set(f"{_PREFIX}absent", "", xx=True)
 
     async def claim(self, name: str) -> Record | None:
         if not self._found_safe:
@@ -82,17 +71,19 @@ class RedisStore:
         if value is None:
             self._claimed.add(name)
             return None
-        if not value.startswith(_RECORD):
+        if not value.startswith((_RECORD, _COMPRESSED_RECORD)):
             raise Taken
-        return Record(value[1:33], value[33:])
+        return Record.unpack(value[1:33], value[33:])
 
     async def confirm(self, name: str) -> None:
         if await self._take(name) is not None:
             raise Taken
 
     async def save(self, name: str, record: Record) -> None:
+        packed = record.packed_response
+        mark = _RECORD if packed == record.response else _COMPRESSED_RECORD
         with _store_errors():
-            await self._redis.set(_key(name), _RECORD + record.sha256 + record.response, RETENTION)
+            await self._redis.set(_key(name), mark + record.sha256 + packed, RETENTION)
         self._claimed.discard(name)
 
     async def release(self, name: str) -> None:
@@ -105,13 +96,21 @@ class RedisStore:
             count, left = await self._redis.eval(_COUNT, 1, _PREFIX + counter, more, RATE_WINDOW)
         return count, max(left, 1)
 
+    async def fill(self, size_limit: int) -> float:
+        """Redis does not say how much of its memory is ours."""
+        with _store_errors():
+            info = await self._redis.info("memory")
+        room: float = info.get("maxmemory", 0) * _USABLE_MEMORY or size_limit
+        return int(info.get("used_memory", 0)) / room
+
     async def maintain(self) -> None:
         if self._claimed:
             await self._extend(list(self._claimed), LEASE)
+        await self._client.follow_sentinel()
         await self.check()
 
     async def aclose(self) -> None:
-        await self._redis.aclose()
+        await self._client.aclose()
 
     async def _take(self, name: str) -> bytes | None:
         """What stands in the way, or None if the claim is now ours."""
@@ -124,18 +123,35 @@ class RedisStore:
             await self._redis.eval(_EXTEND, len(names), *map(_key, names), self._token, seconds)
 
 
-def redis_problem(url: str) -> str | None:
-    """Why a bridge could not use this store now, if it could not. Blocks."""
+def _check_settings(info: dict[str, Any], persistence: Persistence) -> None:
+    mode = info.get("redis_mode") or info.get("server_mode")
+    if mode == "cluster":
+        raise UnsafeStore("Redis Cluster is not supported; use one primary, or Sentinel")
+    if mode == "sentinel":
+        raise UnsafeStore('this is a Sentinel; write "redis+sentinel://host1,host2/NAME/0"')
+    faults = []
+    if (policy := info.get("maxmemory_policy")) != "noeviction":
+        faults.append(f"may evict records ({policy}); set 'maxmemory-policy noeviction'")
+    if not info.get("aof_enabled") and persistence == "aof":
+        faults.append(
+            "would forget records in a crash; set 'appendonly yes', or to rely on its replicas,"
+            ' inbound.store_persistence = "replicas"'
+        )
+    if faults:
+        raise UnsafeStore(f"Redis {', and '.join(faults)}")
+    if not info.get("aof_enabled") and not info.get("connected_slaves"):
+        raise StoreError("Redis has no append-only file, and no replica is connected")
 
-    async def check() -> None:
-        async with contextlib.aclosing(RedisStore(url)) as store:
+
+def redis_fill(url: str, persistence: Persistence, size_limit: int) -> float:
+    """For `doctor`. Blocks, and raises StoreError if a bridge could not use this store now."""
+
+    async def ask() -> float:
+        async with contextlib.aclosing(RedisStore(url, persistence)) as store:
             await store.check()
+            return await store.fill(size_limit)
 
-    try:
-        asyncio.run(check())
-    except (StoreError, OperatorError) as error:
-        return str(error)
-    return None
+    return asyncio.run(ask())
 
 
 def _key(name: str) -> str:

@@ -1,34 +1,27 @@
 """One delivery for each key, with either store; and what several bridges share through Redis."""
 
+import asyncio
+import contextlib
 import signal
 import sqlite3
+import subprocess
 
 import pytest
 import redis
 
-from idmx_milter.inbound.store.redis_store import redis_problem
+from idmx_milter.inbound.store.redis_store import RedisStore
+from tests.formats.idempotency import FORMATS, RECORDS
+from tests.integration.inbound.redis_server import Redis, redis_problem
 from tests.integration.inbound.spam_milter import SpamFilter
 from tests.lab import wait_for
 from tests.lab.client import Connection, Post, Sender
-from tests.lab.opendkim import listens
-from tests.lab.process import Process
 
 URL = "redis://127.0.0.1/0"
 
 
-class Redis(Process):
-    def start(self):
-        self.launch()
-        self.wait_until(lambda: listens("127.0.0.1", 6379) and not redis_problem(URL))
-
-
 @pytest.fixture(scope="module")
 def server(lab):
-    options = ["--bind", "127.0.0.1", "--appendonly", "yes", "--appendfsync", "always"]
-    server = Redis(["redis-server", *options], lab.directory / "redis.output", cwd=lab.directory)
-    lab.on_exit(server.stop)
-    server.start()
-    return server
+    return Redis(lab, 6379, "appendonly yes", "appendfsync always")
 
 
 def filtered_host(lab, domain, **inbound):
@@ -77,7 +70,7 @@ def settled(sender, host, post, **connection):
 
 
 def test_a_retry_gets_the_same_bytes_even_after_a_crash(host, sender):
-    post = sender.post(host, ["bob", "nobody"])
+    post = sender.post(host, ["bob", "nobody", "no-one"])
     original = sender.send(host, post)
     host.bridge.kill()
     host.bridge.start()
@@ -222,9 +215,46 @@ def test_a_silent_redis_is_a_503(server, first, sender):
         server.signal(signal.SIGCONT)
 
 
-@pytest.mark.parametrize("url", ["redis://127.0.0.1:port/0", "redis://127.0.0.1/0?colour=red"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://127.0.0.1:port/0",
+        "redis://127.0.0.1/0?colour=red",
+        "redis+sentinel://127.0.0.1",
+        "redis+sentinel://a,,b/mail",
+        "redis+sentinel://a/mail?colour=red",
+    ],
+)
 def test_a_bad_url_is_explained(server, url):
     assert "expected a URL" in redis_problem(url)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_records_of_each_format_open_whole(server, number):
+    async def stored():
+        async with contextlib.aclosing(RedisStore(URL, "aof")) as store:
+            return {name: await store.claim(name) for name in RECORDS[number]}
+
+    dump = (FORMATS / f"idempotency-{number}.redis").read_bytes()
+    subprocess.run(["redis-cli"], input=dump, capture_output=True, check=True)
+    assert asyncio.run(stored()) == RECORDS[number]
+
+
+def test_a_redis_near_its_maxmemory_takes_no_new_mail_but_replays(server, first, sender):
+    original = sender.send(first, post := sender.post(first))
+    server.client.set("padding", bytes(20 * 2**20))
+    wait_for(lambda: server.client.info()["used_memory"] < 30 * 2**20, "buffers to shrink")
+
+    def refused():
+        server.client.config_set("maxmemory", int(server.client.info()["used_memory"] * 1.05))
+        response = sender.send(first, sender.post(first))
+        return response.refusal == (503, "store_full") and "is full" in response.json["detail"]
+
+    wait_for(refused)
+    assert sender.send(first, post).body == original.body
+    server.client.config_set("maxmemory", 0)
+    server.client.delete("padding")
+    assert settled(sender, first, sender.post(first)).results == ["accepted"]
 
 
 def test_a_redis_that_may_forget_is_refused(first, second, sender):

@@ -1,12 +1,15 @@
 """Past a limit comes a quick refusal, and other senders are not affected."""
 
 import contextlib
-import socket
+import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from idmx_milter.inbound.store.sqlite_store import FILE_NAME
+from tests.integration.inbound.dead_dns import dead_zone
 from tests.lab import wait_for
 from tests.lab.client import Connection, Sender
 from tests.lab.namespace import run
@@ -20,31 +23,6 @@ def host(lab):
     host.postconf(header_checks="regexp:{{/^X-Discard:/ DISCARD}}")
     host.start()
     return host
-
-
-@pytest.fixture
-def limit(host):
-    changed = {}
-
-    def change(**limits):
-        changed.update(limits)
-        assert host.configure(inbound=limits)
-
-    yield change
-    assert host.configure(inbound=dict.fromkeys(changed))
-
-
-@pytest.fixture
-def stranger(lab):
-    """A new domain and a new address. Gives the domain and a connection from that address."""
-    with contextlib.ExitStack() as links:
-
-        def connect(host):
-            source = lab.new_address()
-            signer = Sender(lab, f"s{source.replace('.', '-')}.test")
-            return signer, links.enter_context(Connection(lab, host, source))
-
-        yield connect
 
 
 def stall(link, signer, host, count, length=1000):
@@ -119,26 +97,33 @@ def test_a_trickling_upload_is_ended(host, limit, stranger):
     assert link.response(stream).refusal == (503, "body_incomplete")
 
 
-def test_slow_clients_get_a_share_of_the_requests_and_no_more(host, limit, stranger):
+def test_silent_uploads_get_a_share_of_the_requests_and_make_way_for_others(host, limit, stranger):
     limit(requests_in_flight=8)
-    for _ in range(4):
-        signer, link = stranger(host)
-        stall(link, signer, host, 2)
+    hoarders = [stranger(host) for _ in range(4)]
+    stalled = [stall(link, signer, host, 2) for signer, link in hoarders]
+    for signer, link in hoarders:
         assert link.send(signer.post(host)).refusal == (429, "too_much_at_once")
-    last, other_link = stranger(host)
-    assert other_link.send(last.post(host)).refusal == (503, "busy")
-    link.socket.close()
-    wait_for(lambda: other_link.send(last.post(host)).status == 200)
+    honest, link = stranger(host)
+    assert link.send(honest.post(host)).results == ["accepted"]
+    assert hoarders[0][1].answered(stalled[0]).refusal == (503, "displaced")
 
 
-def test_one_address_cannot_hoard_connections(lab, host, sender):
-    source = lab.new_address()
-    with contextlib.ExitStack() as links:
-        for _ in range(300):
-            links.enter_context(socket.create_connection((host.address, 443), 30, (source, 0)))
-        assert sender.deliver(host)[0] == ["accepted"]
-        host.wait_for_log(f"{source} has too many connections")
-        wait_for(lambda: host.bridge.descriptors() < 300, "the surplus to close", timeout=5)
+def test_one_silent_upload_from_each_of_many_addresses_makes_way_too(host, limit, stranger):
+    limit(requests_in_flight=4)
+    for signer, link in [stranger(host) for _ in range(4)]:
+        stall(link, signer, host, 1)
+    honest, link = stranger(host)
+    post = honest.post(host)
+    assert wait_for(lambda: link.send(post).status == 200, "a place", timeout=20)
+
+
+def test_spool_space_that_is_only_announced_makes_way(host, limit, stranger):
+    limit(spool_mib=64)
+    hoarders = [stranger(host) for _ in range(2)]
+    stalled = [stall(link, signer, host, 2, length=16 * MIB - 2000) for signer, link in hoarders]
+    honest, link = stranger(host)
+    assert link.send(honest.post(host, text=b"line\r\n" * 2000)).results == ["accepted"]
+    assert hoarders[0][1].answered(stalled[0]).refusal == (503, "displaced")
 
 
 def test_spool_space_is_shared_out(host, limit, stranger, sender):
@@ -173,17 +158,79 @@ def test_an_address_that_keeps_failing_gets_no_more_lookups(lab, host, limit, st
     assert other_link.send(newcomer.post(host)).status == 200
 
 
-def test_a_silent_nameserver_holds_up_only_so_many_requests(lab, host, stranger):
+def test_requests_for_keys_in_dead_dns_get_a_share_and_make_way_for_others(lab, host, stranger):
+    links = [stranger(host)[1] for _ in range(2)]
+    honest, honest_link = stranger(host)
+    posts = [Sender(lab, f"n{n}.dead.test", publish=False).post(host) for n in range(65)]
+    with dead_zone("dead.test"):
+        waiting = [[link.begin(post) for post in posts] for link in links]
+        for link, streams in zip(links, waiting, strict=True):
+            assert link.response(streams.pop()).refusal == (429, "too_much_at_once")
+        assert honest_link.send(honest.post(host)).results == ["accepted"]
+        assert links[0].answered(waiting[0]).refusal == (503, "displaced")
+
+
+def test_a_sender_who_guesses_addresses_is_slowed_down(lab, host, limit, stranger):
+    limit(rejections_per_minute=50)
+    guesser, link = stranger(host)
+    guesses = guesser.post(host, [f"guess{number}" for number in range(99)] + ["bob"])
+    answer = link.send(guesses)
+    assert answer.results == ["rejected recipient_not_found"] * 99 + ["accepted"]
+    refused = link.send(guesser.post(host))
+    assert refused.refusal == (429, "too_many_rejections")
+    assert 1 <= int(refused.headers["retry-after"]) <= 60
+    assert link.send(guesses).body == answer.body
+    other, other_link = stranger(host)
+    assert link.send(other.post(host)).status == other_link.send(guesser.post(host)).status == 429
+    assert other_link.send(other.post(host)).results == ["accepted"]
+    host.wait_for_log(guesser.domain, "rejected 89 more unknown recipients")
+    assert len(host.log_lines("postfix-idmx/bridge", guesser.domain, "to=<")) == 11
+
+
+def test_size_and_recipients_are_limited_as_advertised(host, limit, stranger):
+    limit(max_message_size=25 * MIB, max_recipients=101)
     signer, link = stranger(host)
-    assert link.send(signer.post(host)).status == 200
-    posts = [Sender(lab, f"n{n}.test", publish=False).post(host) for n in range(65)]
-    lab.dns.stop()
-    try:
-        streams = [link.begin(post) for post in posts]
-        assert link.response(streams[-1]).refusal == (429, "too_much_at_once")
-        assert link.send(signer.post(host)).status == 200
-    finally:
-        lab.dns.publish()
+    advertised = link.request("GET", "/v1/capabilities").json
+    assert (advertised["max_message_size"], advertised["max_recipients"]) == (25 * MIB, 101)
+    large = signer.post(host, headers={"content-length": str(25 * MIB + 1)})
+    assert link.response(link.begin(large)).refusal == (413, "message_too_large")
+    names = ["bob", *(f"bob+{number}" for number in range(101))]
+    assert link.send(signer.post(host, names)).refusal == (400, "invalid_envelope")
+    assert len(link.send(signer.post(host, names[:101])).results) == 101
+
+
+def test_a_size_that_postfix_would_not_take_is_not_advertised(host, limit, stranger):
+    limit(max_message_size=100 * MIB)
+    _, link = stranger(host)
+    assert link.request("GET", "/v1/capabilities").json["max_message_size"] < 27 * MIB
+    assert "inbound.max_message_size is 104857600, but" in host.cli("doctor", check=False).stdout
+
+
+def test_a_store_that_fills_is_rationed_and_then_closed_but_forgets_nothing(host, limit, stranger):
+    def pad_to(size):
+        with contextlib.closing(sqlite3.connect(host.state_dir / "inbound" / FILE_NAME)) as store:
+            store.execute("DELETE FROM record WHERE name_hash = 'padding'")
+            row = int(time.time()), bytes(size)
+            store.execute("INSERT INTO record VALUES ('padding', ?, '', ?)", row)
+            store.commit()
+
+    def refusal(signer, link):
+        response = link.send(signer.post(host))
+        return response.status != 200 and response.refusal
+
+    limit(store_mib=1)
+    eager, other, last = (stranger(host) for _ in range(3))
+    signer, link = eager
+    original = link.send(post := signer.post(host))
+    pad_to(800_000)
+    assert wait_for(lambda: refusal(*eager), "the ration") == (503, "store_full")
+    assert not refusal(*other)
+    pad_to(MIB)
+    wait_for(lambda: refusal(*last) and host.log_lines("deliveries is full"), "a full store")
+    assert "records is full" in host.cli("doctor", check=False).stdout
+    assert link.send(post).body == original.body
+    pad_to(0)
+    wait_for(lambda: not refusal(*last), "room")
 
 
 def test_twenty_large_uploads_at_once_fit_in_150_mib(lab, host, sender):

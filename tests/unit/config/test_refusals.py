@@ -46,6 +46,15 @@ BAD_VALUES = [
     ("outbound.fallback_window", '"5h"', '"1h" to "4h"'),
     ("inbound.listen", '"443"', '"[::]:443"'),
     ("inbound.listen", '"[::]:65536"', '"[::]:443"'),
+    ("inbound.listen", '"unix:bridge"', "a full path"),
+    ("inbound.listen", '"unix:/run/bridge"', "needs tls = false"),
+    ("inbound.tls", '"off"', "true or false"),
+    ("inbound.store", '"redis+cluster://host"', "Redis Cluster is not supported"),
+    ("inbound.store_persistence", '"none"', '"aof" or "replicas"'),
+    ("inbound.store_mib", "0", "whole number from 1"),
+    ("inbound.rejections_per_minute", "0", "whole number from 1"),
+    ("inbound.max_message_size", "26214399", "whole number from 26214400"),
+    ("inbound.max_recipients", "99", "whole number from 100 to 1000"),
     ("inbound.hostnames", "[]", "at least one"),
     ("inbound.hostnames", '["https://idmx.a.example"]', "not a URL"),
     ("inbound.hostnames", '["idmx.a.example:https"]', "not a port"),
@@ -97,6 +106,22 @@ def test_a_bad_value(refusal, key, value, mend):
 )
 def test_an_unknown_key(refusal, key, mend):
     assert refusal(file_with(key, "1")).startswith(f"{key}: unknown setting; {mend}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "mend"),
+    [
+        ("trusted_proxies = ['127.0.0.1']", "listen", "expected loopback"),
+        ("listen = '10.0.0.1:80'\ntrusted_proxies = ['10.0.0.2']", "listen", "expected loopback"),
+        ("listen = '[::1]:80'", "trusted_proxies", "the proxy's loopback address"),
+        ("listen = '[::1]:80'\ntrusted_proxies = ['10.0.0.2']", "trusted_proxies", "loopback"),
+        ("listen = '/run/bridge'\ncertificate = 'c'", "certificate", "remove it"),
+    ],
+)
+def test_mail_without_tls_stays_on_this_host(refusal, settings, key, mend):
+    plain = "[inbound]\nhostnames = ['idmx.a.example']\ndomains = ['a.example']\ntls = false\n"
+    message = refusal(plain + settings)
+    assert message.startswith(f"inbound.{key}: ") and mend in message
 
 
 @pytest.mark.parametrize("name", INBOUND)

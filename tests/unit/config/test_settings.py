@@ -119,6 +119,14 @@ def test_the_bridge_has_defaults(load):
     assert (str(inbound.listen), inbound.inject, inbound.store) == ("[::]:443", "smtpd", None)
 
 
+@pytest.mark.parametrize("listen", ["unix:/run/Bridge", " UNIX: /run/Bridge ", "/run/Bridge"])
+def test_a_plain_listener_needs_no_certificate(load, listen):
+    inbound = load(
+        f"[inbound]\nhostnames=['h.example']\ndomains=['a.example']\ntls=false\nlisten='{listen}'"
+    ).inbound
+    assert (inbound.listen, inbound.tls, inbound.certificate) == (Path("/run/Bridge"), False, None)
+
+
 def test_the_testing_table_shortens_the_schedule_and_is_noticed(load):
     config = load(
         "[testing]\nfirst_retry='1s'\nfallback_window='6s'\ngive_up='30s'\nroute_settle='0s'"

@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
+import random
 import sqlite3
 import time
-from pathlib import Path
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from idmx_milter.inbound import verifier
+from idmx_milter.inbound.admission import Pace
 from idmx_milter.inbound.store.base import Record
 from idmx_milter.inbound.store.sqlite_store import FILE_NAME, SqliteStore
 from idmx_milter.net import resolver
 from idmx_milter.protocol.key_record import KeyId, format_record
 from idmx_milter.runtime.caches import LookupCache
+from tests.formats.idempotency import FORMATS, RECORDS, UNKNOWN_USERS
 
 DAY = 86_400
 
@@ -29,17 +31,54 @@ def advance(monkeypatch):
     return advance
 
 
-def test_records_of_format_1_open_whole(tmp_path):
-    dump = Path(__file__).parents[2] / "formats" / "idempotency-1.sql"
+@pytest.mark.parametrize("number", [1, 2])
+def test_records_of_each_format_open_whole(tmp_path, number):
     with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as connection:
-        connection.executescript(dump.read_text())
+        connection.executescript((FORMATS / f"idempotency-{number}.sql").read_text())
 
+    async def stored():
+        async with contextlib.aclosing(SqliteStore(tmp_path)) as store:
+            return {name: await store.claim(name) for name in RECORDS[number]}
+
+    assert asyncio.run(stored()) == RECORDS[number]
+
+
+def test_a_long_answer_takes_little_room_and_comes_back_whole(tmp_path):
     async def scenario():
         async with contextlib.aclosing(SqliteStore(tmp_path)) as store:
-            return await store.claim("example.net/k1")
+            empty = await store.fill(1)
+            for number in range(20):
+                await store.save(f"a.test/{number}", UNKNOWN_USERS)
+            assert await store.claim("a.test/0") == UNKNOWN_USERS
+            assert await store.fill(1) - empty < len(UNKNOWN_USERS.response) * 2
 
-    response = b'{"results":[{"recipient":"bob@example.org","status":"accepted"}]}'
-    assert asyncio.run(scenario()) == Record(bytes(range(32)), response)
+    asyncio.run(scenario())
+
+
+def test_expired_records_make_room(tmp_path, advance):
+    async def scenario():
+        async with contextlib.aclosing(SqliteStore(tmp_path)) as store:
+            empty = await store.fill(100_000)
+            await store.save("a.test/key", Record(bytes(32), random.Random(1).randbytes(100_000)))
+            await store.maintain()
+            assert await store.fill(100_000) > 1
+            advance(9 * DAY)
+            await store.maintain()
+            assert await store.fill(100_000) == empty
+
+    asyncio.run(scenario())
+
+
+def test_a_burst_is_paid_back_in_full(advance):
+    pace = Pace()
+    pace.charge(("a.test", "192.0.2.1"), 59)
+    assert pace.wait(("a.test",)) == 0
+    pace.charge(("a.test",), 601)
+    advance(300)
+    assert 290 < pace.wait(("a.test", "192.0.2.2")) <= 300
+    assert pace.wait(("b.test", "192.0.2.1")) == 0
+    advance(300)
+    assert pace.wait(("a.test",)) == 0
 
 
 def test_a_record_is_kept_for_seven_days_and_not_for_ever(tmp_path, advance):

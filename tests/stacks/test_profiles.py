@@ -6,6 +6,7 @@ import pytest
 
 from tests.lab import OUTSIDE, new_tag
 from tests.lab.opendkim import dkim_verifies
+from tests.lab.stacks.dovecot import PASSWORD
 from tests.lab.stacks.stack import GTUBE, refusal
 
 TELLTALES = ("User-Agent", "X-Mailer", "X-Originating-IP")
@@ -25,6 +26,12 @@ def test_a_users_mail_leaves_signed_and_stripped(lab, plain):
     assert [name for name in TELLTALES if not mail.fields(name)] == list(plain.strips)
     assert (OUTSIDE.encode() not in mail.head) == plain.hides_client
     assert f"[{plain.address}]" in mail.fields("Received")[0]
+
+
+@pytest.mark.profiles(where=lambda profile: "wrappermode" in profile.MASTER)
+def test_port_465_is_for_users_too(lab, plain):
+    [mail] = lab.outside.wait_for_mail(plain.send("zoe@outside.test", port=465))
+    assert dkim_verifies(mail)
 
 
 def test_sendmail_mail_leaves(lab, plain, profile):
@@ -127,6 +134,46 @@ def test_one_sender_can_have_a_relay(lab, plain):
     plain.relay_sender(sender := f"dave@{plain.domain}", f"[{relay.hostname}]")
     relay.wait_for_mail(plain.send("zoe@outside.test", sender=sender))
     lab.outside.wait_for_mail(plain.send("zoe@outside.test"))
+
+
+@pytest.mark.profiles("mailcow")
+def test_mailcow_logs_in_at_a_senders_relay(lab, plain):
+    relay = lab.stack("yunohost", "relay-with-login.test")
+    plain.add_mailbox(sender := f"frank@{plain.domain}")
+    plain.relay_sender(sender, f"[{relay.hostname}]:587", f"{relay.user}:{PASSWORD}")
+    [bounce] = plain.wait_for_mail(plain.send("zoe@outside.test", sender=sender))
+    assert f"not owned by user {relay.user}" in bounce.report[0]["Diagnostic-Code"]
+
+
+@pytest.mark.profiles("mailcow")
+@pytest.mark.parametrize("by_mx", [False, True])
+def test_mailcow_routes_by_domain_or_by_mx(lab, plain, by_mx):
+    routed = lab.host(f"{new_tag()}.test")
+    key = routed.hostname if by_mx else routed.domain
+    plain.route(key, f"[{lab.outside.hostname}]", by_mx)
+    lab.outside.wait_for_mail(plain.send(f"bob@{routed.domain}"))
+
+
+@pytest.mark.profiles("mailcow", "mailu")
+def test_a_tls_policy_applies(lab, plain):
+    peer = lab.host(f"{new_tag()}.test")
+    plain.set_tls_policy(peer.domain, "secure match=another.test")
+    plain.send(f"bob@{peer.domain}")
+    plain.wait_for_log(f"bob@{peer.domain}", "status=deferred", "certificate not verified")
+    plain.tool("postsuper", "-d", "ALL")
+
+
+@pytest.mark.profiles("mailu")
+def test_mailu_relays_the_domains_that_it_routes(lab, plain):
+    plain.add_relayed_domain("behind-mailu.test", f"smtp:[{lab.outside.hostname}]")
+    lab.outside.wait_for_mail(plain.send("bob@behind-mailu.test", by="stranger"))
+
+
+@pytest.mark.profiles("iredmail")
+def test_iredmail_copies_a_senders_mail(plain):
+    plain.copy_sender(sender := f"carol@{plain.domain}", archive := f"archive@{plain.domain}")
+    tag = plain.send("zoe@outside.test", sender=sender)
+    assert plain.wait_for_mail(tag) == plain.mailbox(archive, tag)
 
 
 @pytest.mark.profiles("iredmail")

@@ -114,10 +114,16 @@ class Mailu(Stack):
         self.container_address = "192.168.203." + self.loopback.rpartition(".")[2]
         add_address(self.container_address)
         self.files.words["address"] = self.container_address
-        self.relayed_domains = {}  # to a transport and next hop
-        self.dane_domains = set()
-        self.mta_sts = {}  # domains, to a TLS policy such as "secure match=mx.example.test"
-        self.rate_lookups = []  # the real table counts a message against the login at each
+        self._relayed, self._policies = {}, {}
+
+    def add_relayed_domain(self, domain, route):
+        """`route` is a transport and next hop."""
+        self._relayed[domain] = route
+        self.lab.dns.set(domain, "MX", f"10 {self.hostname}.")
+
+    def set_tls_policy(self, destination, policy):
+        """As the domain's DANE records ("dane-only") or its MTA-STS policy would."""
+        self._policies[destination] = policy
 
     def write_tables(self):
         self.files.table("outgoing_headers", _OUTGOING_HEADERS)
@@ -129,7 +135,7 @@ class Mailu(Stack):
         filters.run_rspamd(self, 11332, "")
         run_dovecot(self)
         self.programs.stand_in(stand_ins.socketmap, 8640, self._podop)
-        self.programs.stand_in(stand_ins.socketmap, 8641, lambda _, key: self.mta_sts.get(key))
+        self.programs.stand_in(stand_ins.socketmap, 8641, lambda _, key: self._policies.get(key))
         self.programs.stand_in(stand_ins.nginx_auth, 8000, self._admit)
         command = "nginx -e stderr -c <home>/nginx.conf"
         self.programs.run("nginx", "root", command, 465, _FRONT, self.address)
@@ -153,15 +159,13 @@ class Mailu(Stack):
             case "alias" | "senderlogin":
                 return self.destinations().get(key) if at else table == "alias" and key
             case "transport":
-                return self.relayed_domains.get(domain)
+                return self._relayed.get(domain)
             case "dane":
-                return key in self.dane_domains and "dane-only"
+                return self._policies.get(key) == "dane-only" and "dane-only"
             case "sendermap" if local and domain not in self.domains:
                 return f"SRS0=hash=tt={domain}={local}@{self.domain}"
             case "recipientmap" if found := re.fullmatch("(?i)SRS0=hash=tt=(.+?)=(.+)", local):
                 return f"{found[2]}@{found[1]}"
-            case "senderrate":
-                self.rate_lookups.append(key)
         return None
 
     def rewrite_files(self):

@@ -17,7 +17,12 @@ class Chores:
 
     def __init__(self, expected: tuple[type[Exception], ...] = ()) -> None:
         """Errors that are `expected`, like those of files and stores, get no traceback."""
-        self._expected = (OperatorError, OSError, sqlite3.Error, *expected)
+        self._expected: tuple[type[Exception], ...] = (
+            OperatorError,
+            OSError,
+            sqlite3.Error,
+            *expected,
+        )
         self._tasks: list[asyncio.Task[None]] = []
 
     def every(self, seconds: float, subject: str, chore: Callable[[], Awaitable[None]]) -> None:

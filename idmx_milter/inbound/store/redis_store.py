@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ _PREFIX = "idmx:1:"  # the number is the version of this layout
 # A key's value is a mark and then a claim's token, or a record's SHA-256 and response.
 # A release that lacks a mark takes the value for a claim, and so does not deliver again.
 _CLAIM, _RECORD, _COMPRESSED_RECORD = b"C", b"R", b"Z"
+_CLIENT_DUMP = re.compile(r"<redis\..*?> - ")  # redis-py prints one for each Sentinel that failed
 
 # Each script may run twice, as a command is repeated when its connection breaks.
 _TAKE = """
@@ -163,4 +165,4 @@ def _store_errors() -> Iterator[None]:
     try:
         yield
     except (redis.RedisError, OSError) as error:
-        raise StoreError(f"Redis: {error}") from None
+        raise StoreError(f"Redis: {_CLIENT_DUMP.sub('', str(error))}") from None

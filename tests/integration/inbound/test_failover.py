@@ -93,6 +93,11 @@ def test_a_cluster_is_refused_by_name(lab, host):
     assert done.returncode == 1 and "Redis Cluster is not supported" in done.stderr
 
 
+def test_sentinels_that_are_down_are_named_in_one_short_line(lab):
+    problem = redis_problem("redis+sentinel://127.0.0.1:7040,127.0.0.1:7041/mail")
+    assert "127.0.0.1:7040" in problem and "127.0.0.1:7041" in problem and len(problem) < 400
+
+
 def test_sentinel_replaces_a_primary_that_dies_under_load(lab, host, sender):
     primary, _ = pair(lab, 7030, "appendonly yes", "masterauth p@ss", password="p@ss")
     watch = ("monitor mail 127.0.0.1 7030 1", "auth-pass mail p@ss")

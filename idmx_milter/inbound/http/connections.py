@@ -99,6 +99,10 @@ class Connections:
             if connection in accepted or connection.requests or connection.idle_since > began
         }
         closing = surplus(accepted, connection_limit(), time.monotonic())
+        reserve_begins = usual_limit()
+        for connection, link in accepted.items():
+            if link.descriptor >= reserve_begins and not connection.requests:
+                closing[connection] = "total"
         # On the event loop, so that none of them begins a request meanwhile.
         self._descriptors.shut_down(accepted[connection] for connection in closing)
         self._descriptors.manage_reserve()

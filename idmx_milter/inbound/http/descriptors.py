@@ -7,7 +7,7 @@ import os
 import resource
 import socket
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from idmx_milter.inbound.http import steering
@@ -60,7 +60,7 @@ class Descriptors:
     def accepted_on(self, port: int) -> list[Accepted]:
         """Blocks."""
         descriptors = _open_descriptors()
-        self.exhausted = len(descriptors) > usual_limit()  # the list has counted its own
+        usual, in_reserve = usual_limit(), 0
         found: dict[int, Accepted | None] = {}
         self._listeners = []
         for descriptor in descriptors:
@@ -71,15 +71,12 @@ class Descriptors:
                     continue
                 if (inode := status.st_ino) in self._known:
                     found[inode] = self._known[inode]
-                    continue
-                with self._duplicate(descriptor, inode) as link:
-                    if not _is_tcp(link) or link.getsockname()[1] != port:
-                        continue
-                    if link.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                        self._listeners.append((descriptor, inode))
-                    else:
-                        found[inode] = Accepted(descriptor, inode, link.getpeername()[:2])
+                elif accepted := self._examine(descriptor, inode, port):
+                    found[inode] = accepted
+                in_reserve += inode in found and descriptor >= usual
         self._known = found
+        # The list has counted its own descriptor. The reserve must be free for the next time.
+        self.exhausted = len(descriptors) > usual or in_reserve > _reserve() // 4
         return list(filter(None, found.values()))
 
     def shut_down(self, connections: Iterable[Accepted]) -> None:
@@ -103,11 +100,26 @@ class Descriptors:
             return
         if self.exhausted:
             log.warning("out of file descriptors (%d); new connections wait", _hard_limit())
+            self._steer(steering.pause)
+            _set_limit(_hard_limit())
+        else:
+            _set_limit(usual_limit())
+            self._steer(steering.resume)
+        self._reserve_given = self.exhausted
+
+    def _steer(self, action: Callable[[socket.socket], None]) -> None:
         for descriptor, inode in self._listeners:
             with contextlib.suppress(OSError), self._duplicate(descriptor, inode) as listener:
-                (steering.pause if self.exhausted else steering.resume)(listener)
-        _set_limit(_hard_limit() if self.exhausted else usual_limit())
-        self._reserve_given = self.exhausted
+                action(listener)
+
+    def _examine(self, descriptor: int, inode: int, port: int) -> Accepted | None:
+        with self._duplicate(descriptor, inode) as link:
+            if not _is_tcp(link) or link.getsockname()[1] != port:
+                return None
+            if link.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                self._listeners.append((descriptor, inode))
+                return None
+            return Accepted(descriptor, inode, link.getpeername()[:2])
 
     @contextlib.contextmanager
     def _duplicate(self, descriptor: int, inode: int) -> Iterator[socket.socket]:

@@ -64,7 +64,7 @@ def test_idle_connections_make_way_at_the_limit(lab, host, sender, links, few_de
 def test_a_bridge_out_of_descriptors_recovers(lab, host, sender, links, few_descriptors):
     """granian retries a failed accept at once, so it spins for as long as none is free."""
     source = lab.new_address()
-    for _ in range(250):
+    for _ in range(300):
         links.enter_context(socket.create_connection((host.address, 443), 30, (source, 0)))
     host.wait_for_log("at the limit of connections", source)
     host.wait_for_log("out of file descriptors")

@@ -87,9 +87,9 @@ def _parts(library: Distribution) -> Iterator[str]:
 
 def _library(library: Distribution) -> Iterator[str]:
     name, metadata = library.name, library.metadata
-    stated = metadata["License-Expression"] or _LICENCES.get(name)
+    stated = metadata.get("License-Expression") or _LICENCES.get(name)
     yield _heading(f"{name} {library.version}: {_checked(name, stated, _FOR_LIBRARIES)}")
-    if author := metadata["Author"] or metadata["Author-email"]:
+    if author := metadata.get("Author") or metadata.get("Author-email"):
         yield f"By {author}"
     if not (texts := list(_files(library, "(licenses/|LICEN[CS]E|NOTICE)"))):
         sys.exit(f"{name}: the wheel has no licence file")

@@ -37,16 +37,28 @@ def start_command(config: Config, daemon: str) -> str:
 
 def start(daemon: str) -> None:
     """Restarts one that runs, since not every setting can be reloaded. It drains first."""
-    for verb in ("enable", "restart"):
-        if _systemctl(verb, unit(daemon)).returncode:
-            raise OperatorError(
-                f"{unit(daemon)} did not start; 'journalctl -u {unit(daemon)}' tells why"
-            )
+    _link("enable", daemon)
+    if _systemctl("restart", unit(daemon)).returncode:
+        raise OperatorError(
+            f"{unit(daemon)} did not start; 'journalctl -u {unit(daemon)}' tells why"
+        )
 
 
 def stop(daemon: str) -> None:
-    if (done := _systemctl("disable", "--now", unit(daemon))).returncode:
-        raise OperatorError(f"{unit(daemon)} did not stop: {sanitize(done.stderr)}")
+    _link("disable", daemon)
+    _require("stop", unit(daemon))
+
+
+def _link(verb: str, daemon: str) -> None:
+    # With --root, systemctl edits the links itself. While Debian is being upgraded, the
+    # running systemd is older than systemctl and may not understand its request to do so.
+    _require("--root=/", verb, unit(daemon))
+    _systemctl("daemon-reload")
+
+
+def _require(*arguments: str) -> None:
+    if (done := _systemctl(*arguments)).returncode:
+        raise OperatorError(f"'systemctl {' '.join(arguments)}' failed: {sanitize(done.stderr)}")
 
 
 def _systemctl(*arguments: str) -> subprocess.CompletedProcess[str]:

@@ -1,15 +1,22 @@
 """What can be told from the package file alone."""
 
+import platform
 import re
 
-from tests.deb.machine import CHECKOUT
+from idmx_milter import __version__
+from tests.deb.machine import CHECKOUT, built_package
 from tests.lab.namespace import run
 
-[PACKAGE] = CHECKOUT.glob("dist/postfix-idmx_*.deb")
+PACKAGE = built_package()
 
 
 def test_lintian_finds_nothing():
     run("lintian", "--allow-root", "--fail-on", "error,warning", PACKAGE)
+
+
+def test_the_version_names_the_debian_release():
+    release = platform.freedesktop_os_release()["VERSION_ID"]
+    assert run("dpkg-deb", "--field", PACKAGE, "Version").strip() == f"{__version__}+deb{release}"
 
 
 def test_what_is_bundled_is_locked_and_in_the_copyright_file(tmp_path):

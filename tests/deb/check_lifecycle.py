@@ -10,38 +10,11 @@ import time
 
 import pytest
 
-from tests.deb.machine import ADDRESS, CHECKOUT, SETTINGS
+from tests.deb.machine import ADDRESS, SETTINGS
+from tests.deb.steps import CONFIG, DAEMONS, allow_the_lab, arrival, both_ways, follow
 from tests.lab import wait_for
 
 pytestmark = pytest.mark.usefixtures("journal_after_a_failure")
-
-DAEMONS = ("milter", "policy", "bridge")
-CONFIG = "/etc/postfix-idmx/config.toml"
-
-
-def follow(machine, heading):
-    """Runs the commands of one section of the install page."""
-    page = (CHECKOUT / "docs" / "install.md").read_text()
-    section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", section)
-    assert blocks
-    return "".join(machine.sh(block, show=True) for block in blocks)
-
-
-def arrival(sender, receiver, to, **options):
-    [mail] = receiver.wait_for_mail(sender.send(to, **options))
-    return "IDMX" if mail.by_idmx else "SMTP"
-
-
-def both_ways(machine, peer):
-    return {arrival(machine, peer, "bob@b.test"), arrival(peer, machine, "alice@example.org")}
-
-
-def allow_the_lab(machine, peer):
-    """The one step that the install page lacks: the lab's addresses are not public."""
-    allowed = f'allow_networks = ["{peer.lab.NETWORKS[0]}"]'
-    machine.sh(f"sed -i 's|^#allow_networks.*|{allowed}|' {CONFIG}")
-    machine.sh("systemctl reload postfix-idmx-milter")
 
 
 def test_installing_changes_nothing_and_removing_at_once_works(machine, peer):
@@ -259,6 +232,16 @@ def test_installing_again_carries_on_with_the_same_key(machine, peer):
     follow(machine, "Install the package")
     assert {machine.unit(daemon, "ActiveState") for daemon in DAEMONS} == {"inactive"}
     assert "Made the key" not in follow(machine, "Send")
+    assert both_ways(machine, peer) == {"IDMX"}
+
+
+def test_a_failing_systemctl_does_not_stop_the_removal(machine, peer):
+    with machine.systemctl_without("disable", status=1):
+        assert "No disable" in machine.sh("apt-get remove postfix-idmx")
+    assert machine.sh("find /etc/systemd/system/*.wants -name 'postfix-idmx*'") == ""
+    assert_plain_postfix_delivers(machine, peer, [])
+    follow(machine, "Install the package")
+    follow(machine, "Send")
     assert both_ways(machine, peer) == {"IDMX"}
 
 

@@ -1,25 +1,36 @@
 """A copy of the clean Debian root, booted under systemd and linked to the lab's network."""
 
+import contextlib
 import json
 import os
 import re
+import shutil
 import signal
+import smtplib
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.lab import Mail, compose, new_tag, wait_for
-from tests.lab.namespace import run
+from tests.lab.namespace import join_network, run
 from tests.lab.process import Process
 
 CHECKOUT = Path(__file__).parents[2]
 SETTINGS = "postconf -n; postconf -M"
 ADDRESS, GATEWAY = "198.51.100.200", "198.51.100.201"
 _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin", "HOME": "/root", "DEBIAN_FRONTEND": "noninteractive"}
-_SUBMIT = (
-    "import smtplib, sys; smtplib.SMTP('localhost')"
-    ".sendmail('alice@example.org', sys.argv[1], sys.stdin.buffer.read())"
-)
+_APT = """\
+APT::Get::Assume-Yes "true";
+Dpkg::Use-Pty "0";
+Dpkg::Options { "--force-confold"; "--force-unsafe-io"; };
+"""
+
+
+def built_package():
+    """The one that `make deb` built on this release."""
+    [package] = CHECKOUT.glob("build/deb/postfix-idmx_*.deb")
+    return package
 
 
 class Machine:
@@ -29,7 +40,7 @@ class Machine:
         self.write("/etc/hostname", "mail.example.org\n")
         self.write("/etc/hosts", f"127.0.0.1 localhost\n{ADDRESS} mail.example.org\n")
         self.write("/etc/resolv.conf", f"nameserver {GATEWAY}\n")
-        self.write("/etc/apt/apt.conf.d/yes", 'APT::Get::Assume-Yes "true"; Dpkg::Use-Pty "0";\n')
+        self.write("/etc/apt/apt.conf.d/yes", _APT)
         for timer in ("apt-daily", "apt-daily-upgrade", "certbot"):
             self.path(f"/etc/systemd/system/{timer}.timer").symlink_to("/dev/null")
         cgroup = _new_cgroup()
@@ -77,6 +88,17 @@ class Machine:
         self.path(name).unlink(missing_ok=True)
         self.path(name).write_text(text)
 
+    def give(self, package):
+        """Leaves this package, and no other, where commands run."""
+        for other in self.path("/srv").glob("*.deb"):
+            other.unlink()
+        shutil.copy(package, self.path("/srv"))
+
+    def download(self, *arguments):
+        """Fills apt's cache. The mirror is reached from outside the lab, where process 1 is."""
+        script = Path(__file__).with_name("download")
+        run("nsenter", "--net", "--mount", "--target", 1, script, self.root, *arguments)
+
     def sh(self, script, check=True, stdin=b"", show=False):
         """Runs shell commands as root, in /srv, and returns all that they printed."""
         done = subprocess.run(
@@ -85,7 +107,7 @@ class Machine:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=_ENVIRONMENT,
-            timeout=300,
+            timeout=1200,
         )
         output = done.stdout.decode(errors="replace")
         if show:
@@ -93,6 +115,18 @@ class Machine:
         assert done.returncode == 0 or not check, f"{script}\n{output}"
         assert "Traceback" not in output, output
         return output
+
+    @contextlib.contextmanager
+    def systemctl_without(self, verb, status):
+        """Puts a systemctl in front of the real one, which only exits for this verb."""
+        self.write(
+            "/usr/sbin/systemctl",
+            f'#!/bin/sh\ncase " $* " in *" {verb} "*) echo "No {verb}" >&2; exit {status}; esac\n'
+            'exec /usr/bin/systemctl "$@"\n',
+        )
+        self.path("/usr/sbin/systemctl").chmod(0o755)
+        yield
+        self.path("/usr/sbin/systemctl").unlink()
 
     def unit(self, daemon, name):
         return self.sh(f"systemctl show --value -p {name} postfix-idmx-{daemon}").strip()
@@ -102,8 +136,12 @@ class Machine:
 
     def send(self, to, by="submit"):
         tag = new_tag()
-        command = f'python3 -c "{_SUBMIT}"' if by == "submit" else "sendmail -f alice@example.org"
-        self.sh(f"{command} {to}", stdin=compose("alice@example.org", tag))
+        message = compose("alice@example.org", tag)
+        if by == "submit":
+            with ThreadPoolExecutor(initializer=join_network, initargs=[self._init]) as inside:
+                inside.submit(_submit, to, message).result()
+        else:
+            self.sh(f"sendmail -f alice@example.org {to}", stdin=message)
         return tag
 
     def mail(self, tag):
@@ -126,6 +164,11 @@ class Machine:
 
     def drain(self):
         wait_for(lambda: not self.queue(), "the machine's queue to empty", timeout=60)
+
+
+def _submit(to, message):
+    with contextlib.closing(smtplib.SMTP("127.0.0.1", 25, "localhost", 120)) as client:
+        client.sendmail("alice@example.org", to, message)
 
 
 def _new_cgroup():

@@ -39,6 +39,12 @@ def private_namespaces():
         os.chdir(directory)
 
 
+def join_network(process):
+    """Moves the calling thread into the network of another process, for good."""
+    with Path(f"/proc/{process}/ns/net").open() as network:
+        _check(_libc.setns(network.fileno(), _CLONE_NEWNET))
+
+
 def bind(source, target):
     run("mount", "--bind", source, target)
 

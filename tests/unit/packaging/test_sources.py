@@ -58,7 +58,7 @@ def test_the_copyright_file_takes_only_known_licences(tmp_path, licence, part_li
     (tmp_path / "library-1.dist-info" / "sboms").mkdir(parents=True)
     for name, text in files.items():
         (tmp_path / "library-1.dist-info" / name).write_text(text)
-    command = [sys.executable, PACKAGING / "copyright.py", tmp_path]
+    command = [sys.executable, "-Werror", PACKAGING / "copyright.py", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)
     if refused:
         assert done.returncode == 1

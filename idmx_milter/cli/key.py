@@ -1,6 +1,7 @@
 """Make, rotate and show the keys that sign for your domains.
 
 new     makes each missing key; given a new DOMAIN, adds it to the configuration
+        and to the senders that Postfix guards
 rotate  makes a second key, which signs only once DNS shows it
 show    prints the DNS records, and whether DNS has them
 """
@@ -15,6 +16,7 @@ from pathlib import Path
 from idmx_milter.admin.config_edit import template, with_signing, write_config
 from idmx_milter.admin.keys import create_key, create_missing_keys
 from idmx_milter.admin.records import key_record
+from idmx_milter.admin.wiring import rewire
 from idmx_milter.config import values
 from idmx_milter.config.load import default_key_file, load_config, parse_config, read_config_text
 from idmx_milter.config.model import Config, KeyFile, Signing
@@ -88,6 +90,7 @@ def _new(path: Path, domain: Domain | None, selector: str | None) -> None:
     print("Publish in DNS:\n")
     for key in made or [signing.current for signing in chosen]:
         print(f"  {key_record(key)}")
+    rewire.cover_domains(config)
     _tell_milter(config)
 
 

@@ -2,7 +2,7 @@
 
 Without a configuration, it proposes one from Postfix's own settings. Running it
 again changes nothing, so run it after any change to config.toml or to Postfix's
-milters, filters or transport maps.
+milters, filters, restrictions or tables.
 """
 
 import argparse
@@ -15,9 +15,9 @@ from idmx_milter.admin.keys import create_missing_keys
 from idmx_milter.admin.layout import make_directories
 from idmx_milter.admin.proposal import propose
 from idmx_milter.admin.records import print_records
-from idmx_milter.admin.wiring import editor
+from idmx_milter.admin.wiring import editor, rewire
 from idmx_milter.admin.wiring.edits import Files
-from idmx_milter.config.load import parse_config, read_config_text
+from idmx_milter.config.load import load_config, parse_config, read_config_text
 from idmx_milter.config.model import Config
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.runtime.errors import OperatorError
@@ -38,6 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="make keys and directories, but edit no Postfix file",
     )
+    what.add_argument(
+        "--rewire",
+        action="store_true",
+        help="only bring up to date what an earlier setup wired, as an upgrade does",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -45,6 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise OperatorError("setup changes Postfix's configuration; run it as root")
     if arguments.undo:
         undo.undo(arguments.config, arguments.dry_run)
+        return 0
+    if arguments.rewire:
+        rewire.renew(load_config(arguments.config.absolute()), arguments.dry_run)
         return 0
     config, proposal = _configuration(arguments.config.absolute())
     postfix = Postfix(config.postfix_dir)
@@ -66,11 +74,13 @@ def run(arguments: argparse.Namespace) -> int:
         print("\n".join(changes))
         if plan.was_sending and not config.signing:
             undo.flush_ledger(config, postfix)
-        reloaded = editor.apply(postfix, plan.current, wanted, plan.record)
-        print(f"\nPostfix is wired{' and reloaded' if reloaded else ', but not running'}.")
+        outcome = editor.apply(postfix, plan.current, wanted, plan.record)
+        print(f"\nPostfix is wired{outcome.value}.")
         _explain_size_limit(plan.current, wanted)
     elif not arguments.no_wiring:
         print("Postfix is wired already; nothing changed.")
+    if config.signing and not arguments.no_wiring:
+        rewire.report_gaps(postfix)
     print_records(config)
     _start_daemons(config)
     return 0

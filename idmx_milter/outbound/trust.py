@@ -1,53 +1,119 @@
-"""Whose mail we sign: never that of an outside client that did not authenticate."""
+"""Whose mail we sign: all but that whose sender of ours a stranger may have chosen.
+
+Postfix marks such mail as it comes in. The lack of a mark proves something only if the rule
+covers the sender, and was in force when the message came.
+"""
 
 import asyncio
+import re
+import time
 from pathlib import Path
 
 from idmx_milter.outbound.message.mail import Mail
-from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.border import RUN_SETUP, Border
+from idmx_milter.postfix.border_rule import MARK_NAME
+from idmx_milter.postfix.border_watch import BorderWatch
+from idmx_milter.postfix.instance import PostfixError
+from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.protocol.domain import Domain, spellings
+from idmx_milter.runtime.caches import LookupCache
+
+_MARK = re.compile(rb"(?i)%s[ \t]*:" % MARK_NAME.encode())
+# The bridge's two fields. Each names the domain that signed the request.
+_BRIDGED = re.compile(
+    rb"Received: from ([a-z0-9.-]{1,253}) \(\S+\) by \S+ with IDMX "
+    rb"|Authentication-Results: \S+; idmx=pass header\.d=([a-z0-9.-]{1,253})"
+)
+_ROUTE = re.compile("[%!@]")
+_MOST_BRIDGES = 10
+_LONGEST_BLINK = 10  # after a longer stall, the rule may have gone and come back unseen
+_COVERAGE_LIFETIME = 60
+_OUTSIDE = "a stranger, who did not log in, used this sender address"
 
 
 class Trust:
     def __init__(self, directory: Path, watcher: SnapshotWatcher) -> None:
-        self._directory = directory
+        """Blocks, so that the backlog is known before the first message comes."""
         self._watcher = watcher
+        self._watch = BorderWatch(directory, watcher.snapshot)
+        self._looked_at, self._missed_edits = time.monotonic(), False
+        self._turn = asyncio.Lock()
+        self._coverage: LookupCache[tuple[Border, Domain], list[bool]] = LookupCache(_look_up)
 
     async def objection(self, mail: Mail, trusted_before: bool) -> str | None:
         """Why the message is not ours to sign, if it is not."""
-        source = None if trusted_before else await _outside_source(mail, self._watcher.snapshot)
-        return source and f"it came from {source} without authentication"
+        fields = mail.content.fields()
+        if any(map(_MARK.match, fields)):
+            return _OUTSIDE
+        try:
+            await self._review(False)
+            if await self._was_bridged_as_ours(fields):
+                return _OUTSIDE
+            return None if trusted_before else await self._doubt(mail)
+        except (PostfixError, OSError) as error:
+            return None if trusted_before else f"we cannot tell whether a stranger sent it: {error}"
 
     async def watch(self) -> None:
         """One round of a chore."""
-        await self._watcher.current()
+        await self._review(self._watch.is_due())
 
+    async def _review(self, even_if_unchanged: bool) -> None:
+        now = time.monotonic()
+        stalled, self._looked_at = now - self._looked_at > _LONGEST_BLINK, now
+        if stalled and not self._watch.snapshot.is_current():
+            self._missed_edits = True
+        if await self._watcher.current() is not self._watch.snapshot or even_if_unchanged:
+            async with self._turn:
+                snapshot = self._watcher.snapshot
+                if snapshot is not self._watch.snapshot or self._watch.is_due():
+                    missed, self._missed_edits = self._missed_edits, False
+                    await asyncio.to_thread(self._watch.review, snapshot, missed)
 
-async def _outside_source(mail: Mail, snapshot: PostfixSnapshot) -> str | None:
-    """Where the message came from, if that is outside.
-
-    XFORWARD forgets the client once mail has passed a pipe or a filter, so each Received
-    field of this host counts too. A forged one can only send a message by SMTP.
-    """
-    if mail.trace.came_by_idmx:
-        return "another domain"
-    for hop_client in mail.trace.anonymous_clients:
-        if not await _in_mynetworks(hop_client, snapshot):
-            return hop_client or "an unknown client"
-    client = mail.forwarded_client
-    if client and not await _in_mynetworks(client, snapshot):
-        login = (mail.forwarded_id, client, True)
-        hops = ((hop.queue_id, hop.client, hop.authenticated) for hop in mail.trace.hops)
-        return None if login in hops else client
-    if mail.trace.hops:
+    async def _doubt(self, mail: Mail) -> str | None:
+        """Why a stranger's message might lack the mark."""
+        if gap := self._watch.gap:
+            return f"Postfix may not mark a stranger's mail: {gap.cause}"
+        border = self._watch.border
+        if mail.sender is None or mail.sender.mailbox is None:
+            return None  # the null sender is ours, and IDMX cannot carry the other
+        assert border
+        domain = mail.sender.mailbox.domain
+        local, _, written = mail.sender.written.rpartition("@")
+        # Postfix looks such a sender up under another domain than the one we would sign for.
+        if _ROUTE.search(local) or written.encode().lower().decode() not in spellings(domain):
+            return "its sender address names a route, or spells its domain unusually"
+        if not await self._covers(border, domain):
+            return f"there is no signing key for {domain}, or it is new and you must {RUN_SETUP}"
+        if mail.queued or border.has_filter:
+            sender = f"{mail.sender.mailbox.local}@{written}".lower()
+            if await self._may_be_old(None if border.changes_senders else sender):
+                return "it may have been queued before Postfix marked mail from outside"
         return None
-    # The operator strips Received, so outside mail that was handed back looks like our own.
-    handed_back = (
-        mail.trace.was_delivered or snapshot.has_filter or (snapshot.has_pipe and not client)
-    )
-    return "a source that no Received field names" if handed_back else None
+
+    async def _covers(self, border: Border, domain: Domain) -> bool:
+        return (await self._coverage.get((border, domain)))[0]
+
+    async def _was_bridged_as_ours(self, fields: list[bytes]) -> bool:
+        """By `inject = "sendmail"` such mail passes no smtpd, and gets no mark."""
+        border = self._watch.border
+        stamps = filter(None, map(_BRIDGED.match, fields))
+        domains = {Domain((stamp[1] or stamp[2]).decode()) for stamp in stamps}
+        if len(domains) > _MOST_BRIDGES:  # each may cost a lookup
+            return True
+        return any([await self._covers(border, domain) for domain in domains if border])
+
+    async def _may_be_old(self, sender: str | None) -> bool:
+        """The message is active now, so it is of the backlog only if one of that is active."""
+        if not self._watch.backlog.has(sender):
+            return False
+        asked_at = time.monotonic()
+        async with self._turn:
+            if self._watch.backlog.has(sender) and self._watch.surveyed_at < asked_at:
+                await asyncio.to_thread(self._watch.survey)
+            return self._watch.backlog.is_delivering(sender)
 
 
-async def _in_mynetworks(address: str, snapshot: PostfixSnapshot) -> bool:
-    if snapshot.networks.needs_lookups:
-        return await asyncio.to_thread(snapshot.networks.trusts, address)
-    return snapshot.networks.trusts(address)
+async def _look_up(key: tuple[Border, Domain]) -> tuple[list[bool], float]:
+    border, domain = key
+    # In a list, because the cache takes a false value for a missing one.
+    return [bool(await asyncio.to_thread(border.covered, [domain]))], _COVERAGE_LIFETIME

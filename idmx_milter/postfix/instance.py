@@ -1,5 +1,6 @@
 """One Postfix instance, reached through its own commands."""
 
+import enum
 import functools
 import os
 import shutil
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from idmx_milter.postfix.indirect import indirect_values
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service
 from idmx_milter.protocol.text import sanitize
@@ -19,6 +21,13 @@ _LOOKUP_TIMEOUT = 10
 
 class PostfixError(OperatorError):
     pass
+
+
+class Reload(enum.Enum):
+    """Each value ends the sentence "Postfix is wired"."""
+
+    DONE = " and reloaded"
+    NOT_RUNNING = ", but not running"
 
 
 @functools.cache
@@ -78,9 +87,15 @@ class Postfix:
         if not (self.config_dir / "main.cf").exists():
             raise PostfixError(f"{self.config_dir} has no main.cf; check postfix.config_dir")
 
-    def settings(self) -> Settings:
+    def settings(self, *options: str) -> Settings:
         self.require_configuration()
-        return Settings(self.parameters("-x"), self.services("-x"))
+        services = self.services("-x", *options)
+        indirect = indirect_values(
+            self.parameters(*options),
+            services,
+            lambda *arguments: self.parameters("-x", *options, *arguments),
+        )
+        return Settings(self.parameters("-x", *options), services, indirect)
 
     def lookup(self, tables: Sequence[str], keys: Iterable[str], cwd: Path) -> dict[str, str]:
         """The first value for each key that has one. `cwd` anchors relative socket paths."""
@@ -98,6 +113,12 @@ class Postfix:
         )
         pairs = (line.partition("\t") for line in found.split("\n") if line)
         return {key: value for key, _, value in pairs}
+
+    def reload(self) -> Reload:
+        if not self.is_running():
+            return Reload.NOT_RUNNING
+        self.run("postfix", "reload")
+        return Reload.DONE
 
     def is_running(self) -> bool:
         done = subprocess.run(self.command("postfix", "status"), capture_output=True, check=False)

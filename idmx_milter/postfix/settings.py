@@ -2,8 +2,8 @@
 
 import socket
 from collections import ChainMap
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from idmx_milter.postfix.syntax import Service, split_list
@@ -18,8 +18,10 @@ RESTRICTION_LISTS = tuple(
 class Settings:
     """All values are expanded. A parameter that this Postfix lacks reads as empty."""
 
-    parameters: Mapping[str, str]
+    parameters: MutableMapping[str, str]
     services: tuple[Service, ...]
+    # For each service, the values that its overrides change by way of `$name`.
+    indirect: Mapping[str, dict[str, str]] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> str:
         return self.parameters.get(name, "")
@@ -38,7 +40,8 @@ class Settings:
         """With the `-o` overrides of one service."""
         if service is None:
             return self
-        return Settings(ChainMap(service.options, dict(self.parameters)), self.services)
+        layers = service.options, self.indirect.get(service.key, {}), self.parameters
+        return Settings(ChainMap(*layers), self.services, self.indirect)
 
     @property
     def queue_directory(self) -> Path:

@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import pwd
-import shutil
 import socket
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.names import is_our_service, is_our_table
+from idmx_milter.postfix.names import is_our_table
 from idmx_milter.postfix.networks import Networks
 from idmx_milter.postfix.settings import Settings
 
@@ -22,7 +21,7 @@ DOMAIN_LISTS = (
     "relay_domains",
 )
 _WATCHED = (*DOMAIN_LISTS, "transport_maps", "smtp_tls_policy_maps", "mynetworks")
-_SIGNS_OF_A_FILTER = ("content_filter", "smtpd_proxy_filter", "receive_override_options")
+_CHECKS = ("header_checks", "smtp_header_checks", "lmtp_header_checks")
 _SUFFIXES = {"hash": ".db", "btree": ".db", "lmdb": ".lmdb", "cdb": ".cdb"}
 
 
@@ -39,9 +38,13 @@ class PostfixSnapshot:
         self.own_transport_maps = [
             t for t in self.routing.items("transport_maps") if not is_our_table(t)
         ]
+        checks = (settings.seen_by(s).items(name) for s in settings.services for name in _CHECKS)
+        self._files += dict.fromkeys(filter(None, (_file_of(t) for ts in checks for t in ts)))
+        self._stamps += self._stamp()[2:]
+        self.rules_changed_at = max(self._stamps) / 1e9  # of all that bears on the border
         entries = [e for name in _WATCHED for e in self.routing.items(name) + self.smtp.items(name)]
         self._files += dict.fromkeys(filter(None, map(_file_of, entries)))
-        self._stamps += self._stamp()[2:]
+        self._stamps += self._stamp()[len(self._stamps) :]
         self.changed_at = max(self._stamps) / 1e9
         self._policy_socket = settings.queue_directory / names.POLICY_SOCKET
         self.networks = Networks(settings.items("mynetworks"), self.lookup)
@@ -87,19 +90,6 @@ class PostfixSnapshot:
         return self.settings.seen_by(manager).items("defer_transports")
 
     @cached_property
-    def has_pipe(self) -> bool:
-        """Whether a command may get mail. The stock master.cf names some that nobody has."""
-        pipes = (s.arguments for s in self.settings.services if s.command == "pipe")
-        programs = (word[5:] for words in pipes for word in words if word.startswith("argv="))
-        return any(map(_may_exist, programs))
-
-    @cached_property
-    def has_filter(self) -> bool:
-        """Whether a filter may hand mail back, and so pass for its source."""
-        theirs = (self.settings.seen_by(s) for s in self.settings.services if not is_our_service(s))
-        return any(settings[name] for settings in theirs for name in _SIGNS_OF_A_FILTER)
-
-    @cached_property
     def source_addresses(self) -> tuple[str, ...]:
         """Those that Postfix's SMTP client would bind, as SPF and PTR records expect them."""
         sources = []
@@ -143,16 +133,6 @@ def _changed_ns(file: Path) -> int:
         return file.stat().st_ctime_ns
     except OSError:
         return 0
-
-
-def _may_exist(program: str) -> bool:
-    try:
-        Path(program).stat()
-    except FileNotFoundError:
-        return not program or shutil.which(program) is not None
-    except OSError:
-        pass  # in a directory that is closed to us
-    return True
 
 
 def _file_of(entry: str) -> Path | None:

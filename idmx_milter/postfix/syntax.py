@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 _TIME_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -25,6 +26,12 @@ def unbrace(item: str) -> str:
 def reference_to(parameter: str) -> re.Pattern[str]:
     """Matches `$name`, `${name}` and `$(name)`."""
     return re.compile(rf"\$(?:{parameter}\b|\{{{parameter}\}}|\({parameter}\))")
+
+
+def referenced_name(item: str) -> str | None:
+    """The parameter's name, if the item is one reference and nothing else."""
+    found = reference_to(r"(\w+)").fullmatch(item)
+    return found[found.lastindex or 0] if found else None
 
 
 def seconds(value: str, default_unit: str) -> int:
@@ -60,7 +67,7 @@ class Service:
     def command(self) -> str:
         return self.fields[7]
 
-    @property
+    @cached_property
     def options(self) -> dict[str, str]:
         """The `-o` overrides."""
         pairs = (unbrace(self.arguments[index]).partition("=") for index in self._option_indexes())
@@ -76,6 +83,13 @@ class Service:
                 new.pop(name, None)
         for name, value in new.items():
             arguments += ["-o", _option(name, value)]
+        return replace(self, arguments=tuple(arguments))
+
+    def without_option(self, name: str) -> "Service":
+        arguments = list(self.arguments)
+        for index in reversed(self._option_indexes()):
+            if unbrace(arguments[index]).partition("=")[0].strip() == name:
+                del arguments[index - 1 : index + 1]
         return replace(self, arguments=tuple(arguments))
 
     def _option_indexes(self) -> list[int]:
@@ -96,6 +110,10 @@ def with_files_read(entries: list[str]) -> list[str]:
         else:
             expanded.append(entry)
     return expanded
+
+
+def table_type(table: str) -> str:
+    return table.removeprefix("proxy:").partition(":")[0]
 
 
 def is_table(entry: str) -> bool:

@@ -41,8 +41,11 @@ class Example:
         for file in _POSTFIX_FILES:
             text = self.read(f"{self.name}/{file}")
             if product:
-                text = "".join(map(self.read, re.findall(r"(?m)^# Also add (\S+)$", text))) + text
+                common = "".join(map(self.read, re.findall(r"(?m)^# Also add (\S+)$", text)))
+                for name in re.findall(r"(?m)^(idmx_\w+) =", text):
+                    common = re.sub(rf"(?m)^{name} =.*\n", "", common)
+                text = common + text
             else:
-                text = re.sub(r"(?m)^\w+ = \$idmx_milter$|, ?\$idmx_milter", "", text)
+                text = re.sub(r"(?m)^\w+ = \$idmx_milter$|, ?\$idmx_milter|^idmx_.*", "", text)
             (self.host.config_dir / file).write_text(self._bare[file] + text)
         self.host._age_main_cf()

@@ -8,8 +8,12 @@ from pathlib import Path
 
 import tomlkit
 
+from idmx_milter.postfix.border_watch import read_record
+from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.snapshot import PostfixSnapshot
 from tests.lab.postfix import PostfixServer
 from tests.lab.process import Daemon
+from tests.lab.waiting import wait_for
 
 COMMAND = (str(Path(sys.executable).with_name("postfix-idmx")),)
 
@@ -104,6 +108,16 @@ class Host(PostfixServer):
         """The keys of the routes table."""
         listing = self.tool("postmap", "-s", f"lmdb:{self.state_dir}/routes")
         return {line.split()[0] for line in listing.splitlines()}
+
+    def wait_for_border(self):
+        """After Postfix's files have changed: until the milter takes new mail for marked."""
+        snapshot = PostfixSnapshot(Postfix(self.config_dir))
+
+        def closed():
+            record = read_record(self.state_dir / "outbound", snapshot)
+            return record and not record.backlog
+
+        wait_for(closed, "the border to close")
 
     def start(self, setup=True):
         self.publish_records(self.cli("setup").stdout if setup and self.daemons else "")

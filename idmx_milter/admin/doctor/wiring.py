@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from idmx_milter.admin.doctor.border import border
 from idmx_milter.admin.doctor.finding import RUN_SETUP, Finding, Subject, error, or_ok, warning
 from idmx_milter.admin.wiring import editor
 from idmx_milter.postfix import names
@@ -23,6 +24,7 @@ def wiring(subject: Subject) -> list[Finding]:
     if subject.config.signing:
         findings += [*_transport_maps(subject), *_milters(subject.settings)]
         findings += _transport_parameters(subject.settings, expected)
+        findings += border(subject)
     elif plan.was_sending:
         findings.append(error("Postfix is wired for sending, but there is no [signing]", RUN_SETUP))
     return or_ok(findings, "main.cf and master.cf are wired")

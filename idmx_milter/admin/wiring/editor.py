@@ -13,7 +13,7 @@ from idmx_milter.admin.wiring import edits
 from idmx_milter.admin.wiring.edits import Files, SetupRecord
 from idmx_milter.config.model import Config
 from idmx_milter.postfix import names
-from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.instance import Postfix, Reload
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service
 from idmx_milter.runtime.errors import OperatorError
@@ -74,8 +74,7 @@ def settings_of(postfix: Postfix, current: Files, wanted: Files) -> Settings:
             shutil.copy2(postfix.config_dir / name, directory)
         copy = Postfix(Path(directory))
         _edit(copy, current, wanted)
-        real = ("-x", "-o", f"config_directory={postfix.config_dir}")
-        return Settings(copy.parameters(*real), copy.services(*real))
+        return copy.settings("-o", f"config_directory={postfix.config_dir}")
 
 
 def difference(current: Files, wanted: Files) -> list[str]:
@@ -97,8 +96,7 @@ def difference(current: Files, wanted: Files) -> list[str]:
     return [*(["main.cf:", *main] if main else []), *(["master.cf:", *master] if master else [])]
 
 
-def apply(postfix: Postfix, current: Files, wanted: Files, record: SetupRecord | None) -> bool:
-    """Returns whether a running Postfix was reloaded."""
+def apply(postfix: Postfix, current: Files, wanted: Files, record: SetupRecord | None) -> Reload:
     record_path = postfix.config_dir / RECORD_FILE
     paths = [*(postfix.config_dir / name for name in _FILES), record_path]
     saved = {path: path.read_bytes() for path in paths if path.exists()}
@@ -111,8 +109,7 @@ def apply(postfix: Postfix, current: Files, wanted: Files, record: SetupRecord |
         _edit(postfix, current, wanted)
         if difference(read_files(postfix), wanted):
             raise OperatorError("postconf did not store the settings as given")
-        if running := postfix.is_running():
-            postfix.run("postfix", "reload")
+        outcome = postfix.reload()
         if not record:
             record_path.unlink(missing_ok=True)
     except BaseException as error:
@@ -123,7 +120,7 @@ def apply(postfix: Postfix, current: Files, wanted: Files, record: SetupRecord |
         if isinstance(error, OperatorError | OSError):
             raise OperatorError(f"{error}; main.cf and master.cf are as they were") from None
         raise
-    return running
+    return outcome
 
 
 def _edit(postfix: Postfix, current: Files, wanted: Files) -> None:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from idmx_milter.admin.wiring import border
 from idmx_milter.admin.wiring.receiving import inbound_services
 from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services
 from idmx_milter.config.model import Config
-from idmx_milter.postfix import names
+from idmx_milter.postfix import border_rule, names
 from idmx_milter.postfix.names import (
     MAY_NAME_OUR_ROUTES,
     is_our_milter,
@@ -15,7 +16,7 @@ from idmx_milter.postfix.names import (
     is_our_table,
 )
 from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service, reference_to, split_list
+from idmx_milter.postfix.syntax import Service, reference_to, referenced_name, split_list
 
 # IDMX's floor of 25 MiB, with room for trace headers and the queue file's own records.
 MESSAGE_SIZE_LIMIT = 27 * 1024 * 1024
@@ -37,7 +38,7 @@ class SetupRecord:
     """What setup wrote, so that the operator's later edits can be told from it."""
 
     main: Mapping[str, tuple[str | None, str]]  # the value before (None if unset) and after
-    options: Mapping[str, list[str]]  # the names of the overrides in each service of ours
+    options: Mapping[str, list[str]]  # the names of the overrides in each service that it added
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ def wire(files: Files, settings: Settings, config: Config) -> Files:
                 main[names.FALLBACK_TRANSPORT + name.removeprefix(smtp_name)] = f"${{{name}}}"
     if config.inbound:
         services += inbound_services(config.inbound, services, log_name)
+    if config.signing:
+        parameters, services = border.with_border(main, services, settings, config.signing)
+        main |= parameters
+        if not settings.service(lister := settings["showq_service_name"]):
+            services.append(Service.parse(f"{lister} unix n - n - - showq"))
     return Files(main, tuple(services))
 
 
@@ -105,10 +111,10 @@ def _append(items: str, item: str) -> str:
 
 
 def record_of(unwired: Files, wired: Files) -> SetupRecord:
-    before = unwired.main
+    before, theirs = unwired.main, {service.key for service in unwired.services}
     return SetupRecord(
         {n: (before.get(n), after) for n, after in wired.main.items() if before.get(n) != after},
-        {s.name: list(s.options) for s in wired.services if is_our_service(s)},
+        {s.name: list(s.options) for s in wired.services if s.key not in theirs},
     )
 
 
@@ -141,17 +147,17 @@ def unwire(files: Files, record: SetupRecord) -> Files:
         if restored is not None and not _OUR_PARAMETER.fullmatch(name):
             main[name] = restored
     services = [
-        service.with_options(
+        service.without_option(border_rule.RULE).with_options(
             {n: _without_ours(v) for n, v in service.options.items() if _without_ours(v) != v}
         )
         for service in files.services
-        if not is_our_service(service)
+        if not is_our_service(service) and service.name not in record.options
     ]
     return Files(main, tuple(services))
 
 
 def _without_ours(value: str) -> str:
     for item in split_list(value):
-        if is_our_table(item) or is_our_milter(item):
+        if is_our_table(item) or is_our_milter(item) or referenced_name(item) == border_rule.RULE:
             value = re.sub(rf"(,\s*|\s+|^){re.escape(item)}", "", value, count=1).lstrip(", ")
     return value

@@ -31,6 +31,7 @@ _TRANSPORT_OPTIONS = {
 # Postfix has judged this mail once. The smtpd only queues it again, for SMTP.
 _FALLBACK_OPTIONS = {
     "content_filter": f"{names.FALLBACK_TRANSPORT}:$relayhost",
+    "mail_name": names.FALLBACK_SMTPD,  # in Received, even with smtpd_hide_client_session
     "cleanup_service_name": names.FALLBACK_CLEANUP,
     "receive_override_options": "no_address_mappings,no_header_body_checks,no_milters",
     "mynetworks": "127.0.0.0/8,[::1]/128",

@@ -182,6 +182,6 @@ MARKS = {
     "content-filter": lambda mail: mail.by_idmx and mail.fields("X-Scanned") == ["yes"],
     "relayhost": lambda mail: b"from idmx-fallback" in mail.head and b"by mx.relay" in mail.head,
     "virtual-postsrsd": lambda mail: (
-        b"from idmx-fallback" in mail.head and mail.fields("Return-Path")[0].startswith("<SRS0=")
+        mail.by_idmx and mail.fields("Return-Path")[0].startswith("<SRS0=")
     ),
 }

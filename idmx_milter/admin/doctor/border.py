@@ -1,0 +1,48 @@
+"""Whether Postfix marks a stranger's mail, without which nothing is signed."""
+
+from collections.abc import Iterator
+
+from idmx_milter.admin import accounts
+from idmx_milter.admin.doctor.finding import (
+    RUN_SETUP,
+    Finding,
+    Subject,
+    as_account,
+    error,
+    note,
+)
+from idmx_milter.postfix import border_processes
+from idmx_milter.postfix.border import Border
+from idmx_milter.postfix.border_watch import listing_gap, read_record
+from idmx_milter.postfix.snapshot import PostfixSnapshot
+
+_NAMED = 5
+
+
+def border(subject: Subject) -> Iterator[Finding]:
+    return as_account(accounts.SENDER, _border, subject)
+
+
+def _border(subject: Subject) -> Iterator[Finding]:
+    snapshot = PostfixSnapshot(subject.postfix)
+    found, record = Border(snapshot), read_record(subject.config.outbound_dir, snapshot)
+    gaps = found.gaps
+    if not gaps and not record:
+        gaps = list(filter(None, [listing_gap(snapshot)]))
+        if lag := border_processes.lag(snapshot):
+            yield note(f"signing may not have begun: {lag.cause}; {lag.remedy}")
+    for gap in gaps:
+        yield error(f"nothing is signed, so all mail goes by SMTP: {gap.cause}", gap.remedy)
+    if gaps:
+        return
+    if missing := sorted(subject.config.signing.keys() - found.covered(subject.config.signing)):
+        more = f" and {len(missing) - _NAMED} more" if missing[_NAMED:] else ""
+        yield error(
+            f"mail from {', '.join(missing[:_NAMED])}{more} goes by SMTP:"
+            " Postfix may not mark a stranger who uses such a sender",
+            RUN_SETUP,
+        )
+    if record and record.backlog:
+        yield note(
+            f"queued messages that may predate the mark, and go by SMTP: {len(record.backlog)}"
+        )

@@ -13,7 +13,7 @@ from idmx_milter.config.model import Config
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.state import Delivery
 from idmx_milter.postfix import names, queue
-from idmx_milter.postfix.instance import Postfix, PostfixError
+from idmx_milter.postfix.instance import Postfix, PostfixError, Reload
 from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.postfix.sockets import listening_process
 from idmx_milter.protocol.text import sanitize
@@ -43,7 +43,12 @@ def undo(path: Path, dry_run: bool) -> None:
         flush_ledger(config, postfix)
         # In two steps, since mail may be falling back at this very moment.
         halfway = edits.with_fallback_transport(unwired, current)
-        editor.apply(postfix, current, halfway, None)
+        outcome = editor.apply(postfix, current, halfway, None)
+        if outcome is Reload.OUT_OF_REACH and halfway != current:  # it still needs the daemons
+            raise OperatorError(
+                "IDMX is out of Postfix's files, but this process cannot signal Postfix."
+                " Run 'postfix reload' where it runs, then this command again"
+            )
     if systemd.manages(config):
         for daemon in reversed(systemd.DAEMONS):
             systemd.stop(daemon)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import io
 import os
 import sqlite3
 import sys
@@ -46,6 +47,8 @@ def _parser(prog: str, description: str, epilog: str) -> argparse.ArgumentParser
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Postfix's files may hold any bytes
+        sys.stdout.reconfigure(errors="backslashreplace")
     leave(run_command())
 
 

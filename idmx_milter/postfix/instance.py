@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from idmx_milter.postfix.indirect import indirect_values
+from idmx_milter.postfix import files
+from idmx_milter.postfix.expansion import values_by_service
 from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.syntax import Service, without_proxy
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.errors import OperatorError
 
@@ -28,6 +29,7 @@ class Reload(enum.Enum):
 
     DONE = " and reloaded"
     NOT_RUNNING = ", but not running"
+    OUT_OF_REACH = ", but this process cannot signal it: run 'postfix reload' where it runs"
 
 
 @functools.cache
@@ -79,9 +81,13 @@ class Postfix:
         pairs = (line.partition("=") for line in self.run("postconf", *options).split("\n") if line)
         return {name.strip(): value.strip() for name, _, value in pairs}
 
-    def services(self, *options: str) -> tuple[Service, ...]:
-        lines = self.run("postconf", "-M", *options).split("\n")
-        return tuple(Service.parse(line) for line in lines if line)
+    def services(self) -> tuple[Service, ...]:
+        """Unexpanded."""
+        path = self.config_dir / "master.cf"
+        try:
+            return files.services(files.read(path))
+        except (OSError, ValueError) as error:
+            raise PostfixError(sanitize(f"{path}: {error}", 500)) from None
 
     def require_configuration(self) -> None:
         if not (self.config_dir / "main.cf").exists():
@@ -89,20 +95,17 @@ class Postfix:
 
     def settings(self, *options: str) -> Settings:
         self.require_configuration()
-        services = self.services("-x", *options)
-        indirect = indirect_values(
-            self.parameters(*options),
-            services,
-            lambda *arguments: self.parameters("-x", *options, *arguments),
-        )
-        return Settings(self.parameters("-x", *options), services, indirect)
+        services, expand = self.services(), functools.partial(self.parameters, "-x", *options)
+        seen = values_by_service(self.parameters(*options), services, expand)
+        expanded = (s.with_options({n: seen[s.key][n] for n in s.options}) for s in services)
+        return Settings(expand(), tuple(expanded), seen)
 
     def lookup(self, tables: Sequence[str], keys: Iterable[str], cwd: Path) -> dict[str, str]:
         """The first value for each key that has one. `cwd` anchors relative socket paths."""
         if not tables:
             return {}
         # The proxymap service is private to Postfix, so open those tables directly.
-        direct = [table.removeprefix("proxy:") for table in tables]
+        direct = map(without_proxy, tables)
         found = self.run(
             "postmap",
             *("-q", "-", *direct),
@@ -117,8 +120,20 @@ class Postfix:
     def reload(self) -> Reload:
         if not self.is_running():
             return Reload.NOT_RUNNING
+        if not self._can_signal_master():  # `postfix reload` would report success all the same
+            return Reload.OUT_OF_REACH
         self.run("postfix", "reload")
         return Reload.DONE
+
+    def _can_signal_master(self) -> bool:
+        """In another container, its process ID means nothing or another process."""
+        queue = Path(self.parameters("-x", "queue_directory")["queue_directory"])
+        try:
+            process = int((queue / "pid" / "master.pid").read_text())
+            os.kill(process, 0)
+            return Path(f"/proc/{process}/comm").read_text() == "master\n"
+        except (OSError, ValueError):
+            return False
 
     def is_running(self) -> bool:
         done = subprocess.run(self.command("postfix", "status"), capture_output=True, check=False)

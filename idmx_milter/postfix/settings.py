@@ -20,8 +20,8 @@ class Settings:
 
     parameters: MutableMapping[str, str]
     services: tuple[Service, ...]
-    # For each service, the values that its overrides change by way of `$name`.
-    indirect: Mapping[str, dict[str, str]] = field(default_factory=dict)
+    # For each service, its overrides and the values that they change by way of `$name`.
+    by_service: Mapping[str, dict[str, str]] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> str:
         return self.parameters.get(name, "")
@@ -40,8 +40,8 @@ class Settings:
         """With the `-o` overrides of one service."""
         if service is None:
             return self
-        layers = service.options, self.indirect.get(service.key, {}), self.parameters
-        return Settings(ChainMap(*layers), self.services, self.indirect)
+        layers = service.options, self.by_service.get(service.key, {}), self.parameters
+        return Settings(ChainMap(*layers), self.services, self.by_service)
 
     @property
     def queue_directory(self) -> Path:

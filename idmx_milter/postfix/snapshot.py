@@ -1,10 +1,11 @@
 """What Postfix is set to do now, read again whenever one of its files changes."""
 
 import asyncio
+import contextlib
 import ipaddress
 import pwd
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.names import is_our_table
 from idmx_milter.postfix.networks import Networks
 from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.syntax import is_table, members
 
 DOMAIN_LISTS = (
     "mydestination",
@@ -22,7 +24,11 @@ DOMAIN_LISTS = (
 )
 _WATCHED = (*DOMAIN_LISTS, "transport_maps", "smtp_tls_policy_maps", "mynetworks")
 _CHECKS = ("header_checks", "smtp_header_checks", "lmtp_header_checks")
-_SUFFIXES = {"hash": ".db", "btree": ".db", "lmdb": ".lmdb", "cdb": ".cdb"}
+# From 3.11 on, Postfix may serve a Berkeley DB table from a file of another type.
+_ANY_INDEX = (".db", ".lmdb", ".cdb")
+_SUFFIXES = {"hash": _ANY_INDEX, "btree": _ANY_INDEX, "lmdb": (".lmdb",), "cdb": (".cdb",)}
+
+_Ip = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class PostfixSnapshot:
@@ -39,13 +45,16 @@ class PostfixSnapshot:
             t for t in self.routing.items("transport_maps") if not is_our_table(t)
         ]
         checks = (settings.seen_by(s).items(name) for s in settings.services for name in _CHECKS)
-        self._files += dict.fromkeys(filter(None, (_file_of(t) for ts in checks for t in ts)))
+        self._files += _files_of(table for tables in checks for table in tables)
         self._stamps += self._stamp()[2:]
         self.rules_changed_at = max(self._stamps) / 1e9  # of all that bears on the border
         entries = [e for name in _WATCHED for e in self.routing.items(name) + self.smtp.items(name)]
-        self._files += dict.fromkeys(filter(None, map(_file_of, entries)))
+        self._files += _files_of(entries)
         self._stamps += self._stamp()[len(self._stamps) :]
         self.changed_at = max(self._stamps) / 1e9
+        self._sources = list(_sources(self.smtp))
+        lists = ("inet_interfaces", "proxy_interfaces")
+        self._interfaces = {address for name in lists for address in _addresses(settings, name)}
         self._policy_socket = settings.queue_directory / names.POLICY_SOCKET
         self.networks = Networks(settings.items("mynetworks"), self.lookup)
 
@@ -89,23 +98,17 @@ class PostfixSnapshot:
         manager = self.settings.service(self.settings["queue_service_name"])
         return self.settings.seen_by(manager).items("defer_transports")
 
-    @cached_property
+    @property
     def source_addresses(self) -> tuple[str, ...]:
-        """Those that Postfix's SMTP client would bind, as SPF and PTR records expect them."""
-        sources = []
-        for parameter, version in (("smtp_bind_address", 4), ("smtp_bind_address6", 6)):
-            listening = _addresses(self.smtp, "inet_interfaces", version)
-            implied = listening if len(listening) == 1 and not listening[0].is_loopback else []
-            sources += [str(a) for a in (_addresses(self.smtp, parameter, version) or implied)[:1]]
-        return tuple(sources)
+        """Those that Postfix's SMTP client would bind now, as SPF and PTR records expect them."""
+        return tuple(str(ip) for ip, enforced in self._sources if enforced or _can_bind(ip))
 
     def is_own_address(self, address: str) -> bool:
         """By Postfix's own idea of this host. Loopback is for `allow_networks` to judge."""
         ip = ipaddress.ip_address(address)
         if ip.is_loopback:
             return False
-        lists = ("inet_interfaces", "proxy_interfaces")
-        if any(ip in _addresses(self.settings, name, ip.version) for name in lists):
+        if ip in self._interfaces:
             return True
         return self.settings["inet_interfaces"] == "all" and _is_local(address)
 
@@ -135,22 +138,45 @@ def _changed_ns(file: Path) -> int:
         return 0
 
 
-def _file_of(entry: str) -> Path | None:
-    kind, _, name = entry.lstrip("!").removeprefix("proxy:").rpartition(":")
-    is_file = name.startswith("/") and ":" not in kind
-    return Path(name + _SUFFIXES.get(kind, "")) if is_file else None
+def _files_of(entries: Iterable[str]) -> list[Path]:
+    """Those that a list of names, files and tables is read from, apart from our own routes."""
+    found = []
+    for entry in (entry.lstrip("!") for entry in entries if not is_our_table(entry)):
+        for table in members(entry) if is_table(entry) else [f":{entry}"]:
+            kind, _, name = table.partition(":")
+            if name.startswith("/"):
+                found += [Path(name + suffix) for suffix in _SUFFIXES.get(kind, [""])]
+    return list(dict.fromkeys(found))
 
 
-def _addresses(
-    settings: Settings, parameter: str, version: int
-) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+def _addresses(settings: Settings, parameter: str) -> list[_Ip]:
+    """Blocks while it resolves a host name. `all` and `loopback-only` give none."""
     found = []
     for item in settings.items(parameter):
-        try:
-            found.append(ipaddress.ip_address(item.strip("[]")))
-        except ValueError:
-            continue  # `all`, `loopback-only` or a host name
-    return [address for address in found if address.version == version]
+        if item not in ("all", "loopback-only"):
+            with contextlib.suppress(OSError, UnicodeError):
+                found += socket.getaddrinfo(item.strip("[]"), None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(ipaddress.ip_address(entry[4][0]) for entry in found))
+
+
+def _sources(smtp: Settings) -> Iterator[tuple[_Ip, bool]]:
+    """Each address that the SMTP client tries to bind, and whether it insists."""
+    interfaces = _addresses(smtp, "inet_interfaces")
+    for parameter, version in (("smtp_bind_address", 4), ("smtp_bind_address6", 6)):
+        listening = [address for address in interfaces if address.version == version]
+        if chosen := _addresses(smtp, parameter):
+            yield chosen[0], smtp.enabled("smtp_bind_address_enforce")
+        elif len(listening) == 1 and not listening[0].is_loopback:
+            yield listening[0], False
+
+
+def _can_bind(address: _Ip) -> bool:
+    try:
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6) as probe:
+            probe.bind((str(address), 0))
+    except OSError:
+        return False
+    return True
 
 
 def _is_local(address: str) -> bool:

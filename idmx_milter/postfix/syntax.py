@@ -3,8 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
+_COMPOUND_TYPES = ("pipemap", "unionmap")
 _TIME_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
@@ -48,8 +50,19 @@ class Service:
 
     @classmethod
     def parse(cls, line: str) -> "Service":
+        """Raises ValueError. Each override becomes the two words `-o` and `name=value`."""
         words = split_list(line, " \t")
-        return cls(tuple(words[:8]), tuple(words[8:]))
+        if len(words) < 8:
+            raise ValueError(f"the entry '{line}' has too few fields")
+        arguments, rest = [], words[8:]
+        while rest and rest[0].startswith("-") and rest[0] != "--":
+            flags, is_override, setting = rest.pop(0).partition("o")
+            if flags != "-":
+                arguments.append(flags)
+            if is_override and (setting or rest):
+                name, _, value = unbrace(setting or rest.pop(0)).partition("=")
+                arguments += ["-o", _option(name.strip(), value.strip())]
+        return cls(tuple(words[:8]), (*arguments, *rest))
 
     def __str__(self) -> str:
         return " ".join(self.fields + self.arguments)
@@ -93,7 +106,13 @@ class Service:
         return replace(self, arguments=tuple(arguments))
 
     def _option_indexes(self) -> list[int]:
-        return [index + 1 for index, word in enumerate(self.arguments[:-1]) if word == "-o"]
+        """A later `-o` belongs to the command that a pipe or spawn service runs."""
+        indexes, index = [], 0
+        while index < len(self.arguments) - 1 and re.match("-[^-]", self.arguments[index]):
+            if self.arguments[index] == "-o":
+                indexes.append(index := index + 1)
+            index += 1
+        return indexes
 
 
 def _option(name: str, value: str) -> str:
@@ -101,15 +120,33 @@ def _option(name: str, value: str) -> str:
 
 
 def with_files_read(entries: list[str]) -> list[str]:
-    """A match list, with each `/file/name` replaced by its content. Raises OSError."""
+    """A match list, with each `/file/name` replaced by its content. Raises OSError.
+
+    A `#` ends the list.
+    """
     expanded = []
-    for entry in entries:
+    for entry in takewhile(lambda entry: not entry.startswith("#"), entries):
         if entry.startswith("/"):
             text = Path(entry).read_text(errors="replace")
             expanded += with_files_read(split_list(re.sub(r"(?m)(^|\s)#.*", " ", text)))
         else:
             expanded.append(entry)
     return expanded
+
+
+def members(table: str) -> list[str]:
+    """The plain tables that make up this one: more than itself for a pipemap or unionmap."""
+    kind, _, name = table.removeprefix("proxy:").partition(":")
+    if kind not in _COMPOUND_TYPES:
+        return [f"{kind}:{name}"]
+    return [plain for member in split_list(unbrace(name)) for plain in members(member)]
+
+
+def without_proxy(table: str) -> str:
+    kind, _, name = table.removeprefix("proxy:").partition(":")
+    if kind in _COMPOUND_TYPES:
+        name = f"{{{','.join(map(without_proxy, split_list(unbrace(name))))}}}"
+    return f"{kind}:{name}"
 
 
 def table_type(table: str) -> str:

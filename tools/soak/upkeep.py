@@ -17,7 +17,7 @@ MORE_DESCRIPTORS = 4  # connections between the daemons come and go
 MORE_MEMORY = 12 << 20  # SQLite's caches fill, and the allocator keeps some
 
 _SMTP_REASON = re.compile(r"\bmx\.\w+\.test\[|Name service error|Host or domain name not found")
-_KEPT_FILE = re.compile(r"routes\.lmdb|\w+\.lock|.*\.(sqlite|db)(-wal|-shm)?")
+_KEPT_FILE = re.compile(r"routes\.lmdb|border\.json|\w+\.lock|.*\.(sqlite|db)(-wal|-shm)?")
 
 
 def drain(scene):

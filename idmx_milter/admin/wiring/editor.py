@@ -1,18 +1,16 @@
-"""Applies a wiring to a Postfix instance through postconf(1), all of it or none."""
+"""Applies a wiring to a Postfix instance, all of it or none."""
 
 import json
-import os
 import shutil
 import tempfile
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from idmx_milter.admin.wiring import edits
 from idmx_milter.admin.wiring.edits import Files, SetupRecord
 from idmx_milter.config.model import Config
-from idmx_milter.postfix import names
+from idmx_milter.postfix import files, names
 from idmx_milter.postfix.instance import Postfix, Reload
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service
@@ -48,9 +46,7 @@ def plan(postfix: Postfix, config: Config) -> Plan:
 
 def read_files(postfix: Postfix) -> Files:
     postfix.require_configuration()
-    main = postfix.parameters("-n")
-    main.pop("config_directory", None)  # postconf adds it
-    return Files(main, postfix.services())
+    return Files(files.parameters(files.read(postfix.config_dir / "main.cf")), postfix.services())
 
 
 def read_record(postfix: Postfix) -> SetupRecord:
@@ -80,10 +76,10 @@ def settings_of(postfix: Postfix, current: Files, wanted: Files) -> Settings:
 def difference(current: Files, wanted: Files) -> list[str]:
     """The change, in the style of a diff. Empty if there is none."""
     main = [
-        f"{sign} {name} = {files.main[name]}".rstrip()
+        f"{sign} {name} = {side.main[name]}".rstrip()
         for name in _changed(current.main, wanted.main)
-        for sign, files in (("-", current), ("+", wanted))
-        if name in files.main
+        for sign, side in (("-", current), ("+", wanted))
+        if name in side.main
     ]
     old, new = _by_key(current), _by_key(wanted)
     master = [
@@ -91,7 +87,7 @@ def difference(current: Files, wanted: Files) -> list[str]:
         for key in _changed(old, new)
         for sign, services in (("-", old), ("+", new))
         if key in services
-        for line in _folded(services[key])
+        for line in files.folded(services[key])
     ]
     return [*(["main.cf:", *main] if main else []), *(["master.cf:", *master] if master else [])]
 
@@ -107,8 +103,7 @@ def apply(postfix: Postfix, current: Files, wanted: Files, record: SetupRecord |
             )
             record_path.chmod(0o644)
         _edit(postfix, current, wanted)
-        if difference(read_files(postfix), wanted):
-            raise OperatorError("postconf did not store the settings as given")
+        postfix.settings()  # fails if Postfix cannot read the result
         outcome = postfix.reload()
         if not record:
             record_path.unlink(missing_ok=True)
@@ -127,34 +122,26 @@ def _edit(postfix: Postfix, current: Files, wanted: Files) -> None:
     """In an order that never leaves one file naming what the other lacks."""
     old, new = _by_key(current), _by_key(wanted)
     parameters, keys = _changed(current.main, wanted.main), _changed(old, new)
-    steps = [
-        ("-M", [f"{key}={new[key]}" for key in keys if key not in old]),
-        ("-e", [f"{name}={wanted.main[name]}" for name in parameters if name in wanted.main]),
-        ("-M", [f"{key}={new[key]}" for key in keys if key in old and key in new]),
-        ("-X", [name for name in parameters if name not in wanted.main]),
-        ("-MX", [key for key in keys if key not in new]),
-    ]
-    for option, arguments in steps:
-        if arguments:
-            postfix.run("postconf", option, *arguments)
-            _mark_complete(postfix.config_dir / "main.cf")
+    main_cf, master_cf = (postfix.config_dir / name for name in _FILES)
+
+    def edit_main(changes: Mapping[str, str | None]) -> None:
+        if changes:
+            files.write(main_cf, files.with_parameters(files.read(main_cf), changes))
+
+    def edit_master(changes: Mapping[str, Service | None]) -> None:
+        if changes:
+            files.write(master_cf, files.with_services(files.read(master_cf), changes))
+
+    edit_master({key: new[key] for key in keys if key not in old})
+    edit_main({name: wanted.main[name] for name in parameters if name in wanted.main})
+    edit_master({key: new[key] for key in keys if key in old and key in new})
+    edit_main({name: None for name in parameters if name not in wanted.main})
+    edit_master({key: None for key in keys if key not in new})
 
 
-def _mark_complete(main_cf: Path) -> None:
-    """Postfix's programs wait until main.cf is two seconds old, lest it be half written."""
-    settled = min(main_cf.stat().st_mtime, time.time() - 2)
-    os.utime(main_cf, (settled, settled))
-
-
-def _by_key(files: Files) -> dict[str, Service]:
-    return {service.key: service for service in files.services}
+def _by_key(content: Files) -> dict[str, Service]:
+    return {service.key: service for service in content.services}
 
 
 def _changed(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
     return [name for name in {**old, **new} if old.get(name) != new.get(name)]
-
-
-def _folded(service: Service) -> Iterator[str]:
-    first, *options = str(service).split(" -o ")
-    yield first
-    yield from (f"    -o {option}" for option in options)

@@ -13,10 +13,10 @@ import os
 import signal
 from pathlib import Path
 
+from idmx_milter.admin import rewire
 from idmx_milter.admin.config_edit import template, with_signing, write_config
 from idmx_milter.admin.keys import create_key, create_missing_keys
 from idmx_milter.admin.records import key_record
-from idmx_milter.admin.wiring import rewire
 from idmx_milter.config import values
 from idmx_milter.config.load import default_key_file, load_config, parse_config, read_config_text
 from idmx_milter.config.model import Config, KeyFile, Signing

@@ -9,13 +9,13 @@ import argparse
 import os
 from pathlib import Path
 
-from idmx_milter.admin import systemd, undo
+from idmx_milter.admin import rewire, systemd, undo
 from idmx_milter.admin.config_edit import template, write_config
 from idmx_milter.admin.keys import create_missing_keys
 from idmx_milter.admin.layout import make_directories
 from idmx_milter.admin.proposal import propose
 from idmx_milter.admin.records import print_records
-from idmx_milter.admin.wiring import editor, rewire
+from idmx_milter.admin.wiring import editor
 from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.load import load_config, parse_config, read_config_text
 from idmx_milter.config.model import Config

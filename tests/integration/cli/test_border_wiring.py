@@ -104,3 +104,10 @@ def test_many_domains_and_those_of_a_table_are_covered(lab):
     host.postconf(virtual_alias_domains=hosted)
     host.cli("setup", "--undo")
     assert configuration(host) == before
+
+
+def test_mail_by_the_bridge_is_marked_like_any_strangers(lab):
+    host = lab.host("both.test", sends=True, receives=True)
+    for domain, marks in (("sub.both.test", ["yes"]), ("friend.test", [])):
+        [mail] = host.wait_for_mail(lab.host(domain, sends=True).send("bob@both.test"))
+        assert (mail.by_idmx, mail.fields("X-IDMX-Outside")) == (True, marks)

@@ -1,0 +1,32 @@
+"""With default settings each stack marks a stranger who uses its sender, and nobody else."""
+
+import smtplib
+
+import pytest
+
+from tests.lab.stacks.stack import refusal
+
+MARK = "X-IDMX-Outside"
+
+
+def marks(stack, **options):
+    [mail] = stack.wait_for_mail(stack.send(stack.mailboxes[1], **options))
+    return mail.fields(MARK)
+
+
+def test_the_milter_finds_no_gap(stack):
+    stack.wait_for_border()
+    assert "nothing is signed" not in stack.cli("doctor", check=False).stdout
+
+
+@pytest.mark.parametrize("by", ["login", "sendmail", "stranger"])
+def test_honest_mail_is_not_marked(stack, by):
+    assert marks(stack, by=by) == []
+
+
+def test_a_stranger_with_our_sender_is_marked_or_refused(stack):
+    try:
+        outcome = marks(stack, by="stranger", sender=stack.user)
+    except (smtplib.SMTPResponseException, smtplib.SMTPRecipientsRefused) as error:
+        outcome = refusal(error)[0] // 100
+    assert outcome in (["yes"], 5)

@@ -22,6 +22,12 @@ groups:
         annotations:
           summary: Mail is deferred for a fault on this host, such as a full disk.
 
+      - alert: IdmxStateReplaced
+        expr: idmx_state_files_replaced_total > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.file }} was damaged or deleted, and replaced. Run 'postfix-idmx doctor'."
+
       - alert: IdmxLookupsFail
         expr: rate(idmx_policy_lookups_total{answer="temp"}[5m]) > 0
         for: 2m
@@ -46,7 +52,7 @@ groups:
 
       - alert: IdmxBridgeRefusesMail
         expr: >
-          rate(idmx_bridge_requests_total{result=~"postfix_unavailable|storage_unavailable|busy|internal_error"}[5m]) > 0
+          rate(idmx_bridge_requests_total{result=~"postfix_unavailable|storage_unavailable|busy|internal_error|store_full|proxy_required"}[5m]) > 0
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -58,6 +64,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The bridge cannot keep idempotency records, so it takes no mail.
+
+      - alert: IdmxBridgeStoreFills
+        expr: idmx_bridge_store_fill_ratio > 0.7
+        labels: {severity: warning}
+        annotations:
+          summary: The bridge's store is filling up. Raise inbound.store_mib before it refuses mail.
 
       - alert: IdmxCertificateExpires
         expr: idmx_bridge_certificate_expiry_timestamp_seconds - time() < 14 * 86400

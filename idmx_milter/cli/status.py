@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     for connection in _opened(schema.ledger_path(config), schema.MIGRATIONS):
         schedule = config.outbound.schedule
         report["held"] = [row for d in schema.unfinished(connection) for row in _held(d, schedule)]
-        counted = connection.execute("SELECT path, domain, recipients FROM counts").fetchall()
+        counted = schema.counts(connection)
     report |= _counts(counted)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_describe(report)))
     return 0
@@ -79,7 +79,7 @@ def _routes(connection: sqlite3.Connection, config: Config) -> list[dict[str, An
 def _held(delivery: Delivery, schedule: Schedule) -> Iterator[dict[str, Any]]:
     for name, recipient in delivery.recipients.items():
         if not recipient.finished:
-            step, due = _next(recipient, schedule)
+            step, due = _next(recipient, schedule, delivery.may_have_arrived(name))
             yield {
                 "queue_id": delivery.queue_id or None,
                 "recipient": sanitize(name, 320) if not name.isprintable() else name,
@@ -90,11 +90,15 @@ def _held(delivery: Delivery, schedule: Schedule) -> Iterator[dict[str, Any]]:
             }
 
 
-def _next(recipient: Recipient, schedule: Schedule) -> tuple[str, float | None]:
+def _next(recipient: Recipient, schedule: Schedule, in_doubt: bool) -> tuple[str, float | None]:
     if recipient.state is not State.PENDING or not (history := recipient.history):
-        return _AFTER[recipient.state], None
-    step = next_step(history, schedule, max(history.due, time.time()), early=False)
-    return _STEPS[step], history.due
+        if recipient.pause and recipient.state is State.PENDING:
+            return "retry", recipient.due
+        return _AFTER[recipient.state], recipient.pause.until if recipient.pause else None
+    step = next_step(
+        history, schedule, max(history.due, time.time()), early=False, in_doubt=in_doubt
+    )
+    return _STEPS[step], recipient.due
 
 
 def _counts(rows: Sequence[sqlite3.Row]) -> dict[str, Any]:

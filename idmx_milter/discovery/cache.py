@@ -53,6 +53,10 @@ class Cache:
     def forget(self, key: str) -> None:
         self.set(key, None, 0)
 
+    def clear(self) -> None:
+        self.close()
+        shutil.rmtree(self._directory, ignore_errors=True)
+
     def repair(self) -> None:
         """Opens the cache if it is closed or was deleted; starts afresh if it is damaged."""
         if self._store is not None and self._inode == self._current_inode():
@@ -83,10 +87,8 @@ class Cache:
         self._store = None
 
     def _give_up(self, error: Exception) -> None:
-        if not isinstance(error, diskcache.Timeout):  # only busy: `discover` is writing
-            log.warning("discarding the discovery cache: %s", error)
-            self.close()
-            shutil.rmtree(self._directory, ignore_errors=True)
+        log.warning("discarding the discovery cache: %s", error)
+        self.clear()
 
     def _current_inode(self) -> int | None:
         try:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # Receivers refuse a signature that is 300 seconds off their clock, and that would bounce.
 MAX_CLOCK_OFFSET = 240
 _FETCH_TIMEOUT = 20
-_MEMO = 1  # seconds for which a busy domain spares the cache a read
+_KEPT_IN_MEMORY = 1  # seconds for which a busy domain spares the cache a read
 _NO_VERSION = Capabilities(max_message_size=0, versions=())
 
 
@@ -42,7 +42,7 @@ def clock_fault(response: Response, peer: Peer) -> str | None:
 
 class CapabilityStore:
     def __init__(self, https: Https, cache: Cache, database: Database, timeout: float) -> None:
-        self.https = https
+        self._https = https
         self._cache = cache
         self._database = database
         self._timeout = min(timeout, _FETCH_TIMEOUT)
@@ -56,7 +56,7 @@ class CapabilityStore:
             return found
         if cached := self._cache.get(key):
             found = Capabilities(cached[0], cached[1], cached[2], tuple(cached[3]))
-            self._recent.set(key, found, _MEMO)
+            self._recent.set(key, found, _KEPT_IN_MEMORY)
             return found
         return await self.fetch(decision, peer)
 
@@ -80,7 +80,7 @@ class CapabilityStore:
         self._cache.forget(_key(domain, peer))
 
     async def _fetch(self, decision: Decision, peer: Peer) -> Capabilities:
-        response = await self.https.request(peer, "GET", CAPABILITIES_PATH, self._timeout)
+        response = await self._https.request(peer, "GET", CAPABILITIES_PATH, self._timeout)
         lifetime = cache_lifetime(response.fields.get("cache-control", ""), response.age())
         if response.status == 404 and response.problem().known is problems.UNSUPPORTED_VERSION:
             found = _NO_VERSION

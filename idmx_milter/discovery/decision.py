@@ -18,7 +18,8 @@ _DOUBT_GRACE = 600.0
 class Choice(enum.Enum):
     IDMX = enum.auto()
     ABSENT = enum.auto()  # no record and no pin
-    FORBIDDEN = enum.auto()  # a guard forbids IDMX, and the fallback smtpd routes it rightly
+    UNUSABLE = enum.auto()  # we may not connect to its endpoint
+    RELAYED = enum.auto()  # the operator's relay is to get it, as it does by the fallback
     POSTFIX = enum.auto()  # only Postfix itself can route it
 
 
@@ -63,23 +64,23 @@ def decide(
         grace = {Obstacle.ROUTE: 0, Obstacle.DOUBT: _DOUBT_GRACE}.get(ruling.obstacle)
         return refuse(Choice.POSTFIX, ruling.reason, grace)
     if ruling.obstacle is Obstacle.RELAY:
-        return refuse(Choice.FORBIDDEN, ruling.reason)
+        return refuse(Choice.RELAYED, ruling.reason)
     if not endpoints:
         return refuse(Choice.ABSENT, announcement.absence)
     vouched = announcement.advertisement.validated or domain in outbound.rollout.only
     if ruling.obstacle is Obstacle.TLS and not vouched:
         if not any(is_within(endpoint.target, domain) for endpoint in endpoints):
             return refuse(
-                Choice.FORBIDDEN,
+                Choice.UNUSABLE,
                 f"{ruling.reason}, and its endpoint {endpoints[0].target} is neither inside the"
                 " domain nor validated by DNSSEC; outbound.only can allow it",
             )
         peers = [peer for peer in peers if is_within(peer.host, domain)]
     if own := next(filter(is_this_host, peers), None):
-        return refuse(Choice.FORBIDDEN, f"its endpoint {own} is this host")
+        return refuse(Choice.UNUSABLE, f"its endpoint {own} is this host")
     allowed = tuple(peer for peer in peers if may_connect(peer.address, outbound.allow_networks))
     if peers and not allowed:
         reason = f"its endpoint {peers[0]} is not public, nor in outbound.allow_networks"
-        return refuse(Choice.FORBIDDEN, reason)
+        return refuse(Choice.UNUSABLE, reason)
     source = f"pinned, although {announcement.absence}" if announcement.pinned else "SVCB record"
     return Decision(domain, Choice.IDMX, f"{endpoints[0]} ({source})", announcement, allowed)

@@ -1,6 +1,5 @@
 """Decides on domains, and keeps each one's route in step with the decision."""
 
-import asyncio
 import hashlib
 import logging
 import sqlite3
@@ -8,10 +7,8 @@ import time
 from dataclasses import replace
 from ipaddress import ip_address
 
-from idmx_milter.config.model import Config
+from idmx_milter.config.live import LiveConfig
 from idmx_milter.discovery import store
-from idmx_milter.discovery.cache import Cache
-from idmx_milter.discovery.capabilities import CapabilityStore
 from idmx_milter.discovery.decision import Announcement, Choice, Decision, decide
 from idmx_milter.discovery.finder import Finder
 from idmx_milter.discovery.store import Route
@@ -20,6 +17,7 @@ from idmx_milter.net.https import Https, Peer
 from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.routing import Ruling, rule_on
 from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import SingleFlight, TtlCache
 from idmx_milter.runtime.database import Database
@@ -28,44 +26,41 @@ log = logging.getLogger(__name__)
 
 IDLE_REFRESH = 6 * 3600
 _IN_USE_FOR = 3600  # a route used this recently is refreshed before its record expires
-_ROUTE_GRACE = 600  # how long a route outlives a refresh that did not happen
-_DECISION_MEMO = 1
-_RULING_MEMO = 10  # tables such as SQL change without a file that shows it
+ROUTE_GRACE = 600  # how long a route outlives a refresh that did not happen
+_DECISION_LIFETIME = 1
+_RULING_LIFETIME = 10  # tables such as SQL change without a file that shows it
 
 
 class Discovery:
-    def __init__(self, config: Config, watcher: SnapshotWatcher) -> None:
-        self.config = config
-        self.watcher = watcher
-        self.database = Database(store.store_path(config), store.MIGRATIONS)
-        self.cache = Cache(config.outbound_dir / "cache")
-        self.table = RoutesTable(watcher.postfix, config.routes_table)
-        self.table_lock = asyncio.Lock()
-        self.capabilities = CapabilityStore(
-            Https(config.outbound.ca_file),
-            self.cache,
-            self.database,
-            config.outbound.request_timeout,
-        )
-        self._finder = Finder(self.cache, self.database)
+    def __init__(
+        self,
+        config: LiveConfig,
+        watcher: SnapshotWatcher,
+        database: Database,
+        finder: Finder,
+        table: RoutesTable,
+        https: Https,
+    ) -> None:
+        self._config = config
+        self._watcher = watcher
+        self._database = database
+        self._finder = finder
+        self._table = table
+        self._https = https
         self._announcements: SingleFlight[Domain, Announcement] = SingleFlight()
         self._deciding: SingleFlight[tuple[Domain, PostfixSnapshot], Decision] = SingleFlight()
         self._decisions: TtlCache[tuple[Domain, PostfixSnapshot], Decision] = TtlCache()
         self._rulings: TtlCache[tuple[Domain, PostfixSnapshot], Ruling] = TtlCache()
 
-    def reconfigure(self, config: Config, https: Https) -> None:
-        self.config = config
-        self.capabilities.https = https
+    def forget_decisions(self) -> None:
         self._decisions.clear()
         self._rulings.clear()
 
-    async def close(self) -> None:
-        await self.capabilities.https.close()
-        await self.database.close()
-        self.cache.close()
+    def has_route(self, domain: Domain) -> bool:
+        return self.route(domain) is not None
 
     def route(self, domain: Domain) -> Route | None:
-        return store.read_route(self.database.reader, domain)
+        return store.read_route(self._database.reader, domain)
 
     def routed_since(self, domain: Domain) -> float | None:
         route = self.route(domain)
@@ -79,7 +74,7 @@ class Discovery:
 
     async def decide(self, domain: Domain, announcement: Announcement | None = None) -> Decision:
         """For mail that is on its way. Updates the route."""
-        key = (domain, await self.watcher.current())
+        key = (domain, await self._watcher.current())
         if not (decision := self._decisions.get(key)):
 
             async def make() -> Decision:
@@ -90,13 +85,13 @@ class Discovery:
 
     async def refresh(self, domain: Domain, used: bool = False) -> Decision:
         """Asks DNS and Postfix again, whatever is cached. Updates the route."""
-        snapshot = await self.watcher.current()
+        snapshot = await self._watcher.current()
         announcement = await self._finder.find(domain, fresh=True)
         return await self._decide(domain, snapshot, announcement, used=used, fresh=True)
 
     def basis(self, domain: Domain, ruling: Ruling) -> str:
-        outbound = self.config.outbound
-        rollout, own = outbound.rollout, self.config.inbound
+        outbound = self._config.current.outbound
+        rollout, own = outbound.rollout, self._config.current.inbound
         inputs = (
             (ruling.obstacle, ruling.reason),
             (rollout.mode, rollout.exclusion(domain), domain in rollout.only),
@@ -107,8 +102,8 @@ class Discovery:
     async def rule_on(
         self, domains: list[Domain], snapshot: PostfixSnapshot
     ) -> dict[Domain, Ruling]:
-        override = self.config.outbound.override_relayhost
-        return await asyncio.to_thread(rule_on, domains, snapshot, override)
+        override = self._config.current.outbound.override_relayhost
+        return await ask_tables(lambda: rule_on(domains, snapshot, override))
 
     async def _decide(
         self,
@@ -122,18 +117,18 @@ class Discovery:
             return Decision(domain, Choice.ABSENT, announcement.absence, announcement)
         if fresh or not (ruling := self._rulings.get((domain, snapshot))):
             ruling = (await self.rule_on([domain], snapshot))[domain]
-            self._rulings.set((domain, snapshot), ruling, _RULING_MEMO)
+            self._rulings.set((domain, snapshot), ruling, _RULING_LIFETIME)
         peers = await self._finder.peers(announcement.advertisement, fresh)
         # An IP version that Postfix does not use is only for endpoints that have no other.
         unused = {"ipv4": 6, "ipv6": 4}.get(snapshot.smtp["inet_protocols"])
         peers = [peer for peer in peers if ip_address(peer.address).version != unused] or peers
-        self.capabilities.https.sources = snapshot.source_addresses
+        self._https.sources = snapshot.source_addresses
         decision = decide(
             domain,
             announcement,
             peers,
             ruling,
-            self.config,
+            self._config.current,
             lambda peer: self._is_this_host(peer, snapshot),
         )
         try:
@@ -141,13 +136,13 @@ class Discovery:
         except (sqlite3.Error, PostfixError) as error:
             log.warning("%s: cannot store the route: %s", domain, error)
         if decision.choice is Choice.IDMX:
-            self._decisions.set((domain, snapshot), decision, _DECISION_MEMO)
+            self._decisions.set((domain, snapshot), decision, _DECISION_LIFETIME)
         else:
             self._decisions.forget((domain, snapshot))
         return decision
 
     def _is_this_host(self, peer: Peer, snapshot: PostfixSnapshot) -> bool:
-        served = self.config.inbound.hostnames if self.config.inbound else ()
+        served = self._config.current.inbound.hostnames if self._config.current.inbound else ()
         return peer.authority in served or snapshot.is_own_address(peer.address)
 
     async def _record(self, decision: Decision, basis: str, used: bool, fresh: bool) -> None:
@@ -155,26 +150,26 @@ class Discovery:
         route = self._route_for(decision, basis, old, used)
         if old and not fresh and _is_current(old, route):
             return
-        async with self.table_lock:
+        async with self._table.lock:
             old = self.route(decision.domain)
             route = self._route_for(decision, basis, old, used)
             if route.valid_until and not route.listed:
-                await self.table.add([route.domain])
+                await self._table.add([route.domain])
                 route = replace(route, listed=True, since=time.time())
-            await self.database.write(lambda connection: store.write_route(connection, route))
+            await self._database.write(lambda connection: store.write_route(connection, route))
         if not old or (bool(old.valid_until), old.basis) != (bool(route.valid_until), basis):
             log.info(
                 "%s: %s: %s", route.domain, "IDMX" if route.valid_until else "SMTP", route.reason
             )
 
     def _route_for(self, decision: Decision, basis: str, old: Route | None, used: bool) -> Route:
-        now, outbound = time.time(), self.config.outbound
+        now, outbound = time.time(), self._config.current.outbound
         domain, reason = decision.domain, decision.reason
         routed = decision.choice is Choice.IDMX and outbound.rollout.sends(domain)
         if decision.choice is Choice.IDMX and not routed:
             reason = outbound.rollout.exclusion(domain) or f"observing only; would use {reason}"
         used_at = now if used or not old else old.used_at
-        pin = store.read_pin(self.database.reader, domain, now)
+        pin = store.read_pin(self._database.reader, domain, now)
         in_use = now - used_at < _IN_USE_FOR or decision.announcement.dns_failed
         wait = 0.8 * (decision.announcement.expires - now) if in_use else IDLE_REFRESH
         if pin and routed:
@@ -190,7 +185,7 @@ class Discovery:
             reason=reason,
             basis=basis,
             since=old.since if old and old.valid_until > now else now,
-            valid_until=max(refresh_at + _ROUTE_GRACE, pin.expires if pin else 0) if routed else 0,
+            valid_until=max(refresh_at + ROUTE_GRACE, pin.expires if pin else 0) if routed else 0,
             release_at=release_at,
             refresh_at=refresh_at,
             used_at=used_at,

@@ -103,3 +103,8 @@ def read_route(connection: sqlite3.Connection, domain: Domain) -> Route | None:
 
 def write_route(connection: sqlite3.Connection, route: Route) -> None:
     connection.execute("REPLACE INTO routes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(route))
+
+
+def count_routed(connection: sqlite3.Connection, now: float) -> int:
+    query = "SELECT count(*) FROM routes WHERE valid_until > ?"
+    return int(connection.execute(query, [now]).fetchone()[0])

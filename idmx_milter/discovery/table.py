@@ -13,6 +13,9 @@ class RoutesTable:
     def __init__(self, postfix: Postfix, name: str) -> None:
         self._postfix = postfix
         self._name = name
+        self.lock = (
+            asyncio.Lock()
+        )  # held while the table and the stored routes are changed together
 
     async def add(self, domains: Iterable[Domain]) -> None:
         lines = [f"{spelling} {domain}" for domain in domains for spelling in spellings(domain)]

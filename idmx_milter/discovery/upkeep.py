@@ -7,15 +7,18 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
-from idmx_milter.discovery.capabilities import Unusable
+from idmx_milter.discovery.capabilities import CapabilityStore, Unusable
 from idmx_milter.discovery.decision import Choice
-from idmx_milter.discovery.discovery import IDLE_REFRESH, Discovery
+from idmx_milter.discovery.discovery import IDLE_REFRESH, ROUTE_GRACE, Discovery
 from idmx_milter.discovery.store import Route
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.discovery.table import RoutesTable
+from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
+from idmx_milter.runtime.recovery import RecoveringDatabase
 
 FORGET_AFTER = 30 * 86_400  # without mail for so long, a domain is no longer refreshed
 _AT_ONCE = 20
@@ -25,19 +28,32 @@ _BATCH = 500
 class Upkeep:
     """Each public method is one round of one chore."""
 
-    def __init__(self, discovery: Discovery, has_unfinished: Callable[[Domain], bool]) -> None:
+    def __init__(
+        self,
+        config: LiveConfig,
+        watcher: SnapshotWatcher,
+        discovery: Discovery,
+        capabilities: CapabilityStore,
+        database: RecoveringDatabase,
+        table: RoutesTable,
+        has_unfinished: Callable[[Domain], bool],
+    ) -> None:
+        self._config = config
+        self._watcher = watcher
         self._discovery = discovery
-        self._database = discovery.database
+        self._capabilities = capabilities
+        self._database = database
+        self._table = table
         self._has_unfinished = has_unfinished
         self._reviewed: tuple[PostfixSnapshot, Config] | None = None
         self._named_at = 0.0
+        self._reconciled: tuple[int, int] | None = None  # the hour and the database's generation
+        self._clock = time.time()
         self._just_refreshed: TtlCache[Domain, bool] = TtlCache()
 
     async def review(self) -> None:
         """When Postfix's settings or ours change, finds the routes that this affects."""
-        discovery = self._discovery
-        discovery.cache.repair()
-        snapshot, config = await discovery.watcher.current(), discovery.config
+        snapshot, config = await self._watcher.current(), self._config.current
         if self._reviewed != (snapshot, config):
             after = ""
             while routes := self._routes("domain > ? ORDER BY domain LIMIT ?", after, _BATCH):
@@ -45,6 +61,14 @@ class Upkeep:
                 after = routes[-1].domain
             self._reviewed, self._named_at = (snapshot, config), 0
         await self._unlist()
+        now = time.time()
+        if ahead := self._routes("refresh_at > ?", now + IDLE_REFRESH + 1):  # the clock went back
+            change = "refresh_at = 0, since = min(since, ?), used_at = min(used_at, ?)"
+            await self._update(change, [now, now], [route.domain for route in ahead])
+
+    def clock_went_back(self) -> bool:
+        before, self._clock = self._clock, time.time()
+        return self._clock < before
 
     async def refresh(self) -> None:
         """Returns when nothing is left to do. A slow domain holds up no other meanwhile."""
@@ -65,8 +89,8 @@ class Upkeep:
 
     async def look_up_named(self) -> None:
         """Domains in `only` need no first message: aliases and bounces reach them too."""
-        outbound = self._discovery.config.outbound
-        if time.time() - self._named_at < outbound.schedule.first_retry:
+        outbound = self._config.current.outbound
+        if 0 <= time.time() - self._named_at < outbound.schedule.first_retry:
             return
         self._named_at = time.time()
         for domain in outbound.rollout.only:
@@ -74,19 +98,25 @@ class Upkeep:
                 await self._discovery.decide(domain)
 
     async def reconcile(self) -> None:
-        """Mends what a crash between the table and the database may have left."""
-        async with self._discovery.table_lock:
-            table = self._discovery.table
-            await table.add([])  # creates it, should it be gone
-            listed = await table.domains()
-            rows = self._database.reader.execute("SELECT domain FROM routes WHERE listed")
-            wanted = {domain for (domain,) in rows}
-            if stale := [domain for domain in listed - wanted if not self._has_unfinished(domain)]:
-                await table.remove(stale)
+        """Mends what a crash between the table and the database, or the loss of one, has left."""
+        if self._reconciled == (
+            state := (int(time.monotonic() // 3600), self._database.generation)
+        ):
+            return
+        async with self._table.lock:
+            await self._table.add([])  # creates it, should it be gone
+            listed, routes = await self._table.domains(), self._routes("1")
+            wanted = {route.domain for route in routes if route.listed}
+            known = {route.domain for route in routes}
+            if stale := [d for d in listed & known - wanted if not self._has_unfinished(d)]:
+                await self._table.remove(stale)
             if missing := wanted - listed:
-                await table.add(missing)
+                await self._table.add(missing)
                 await self._update("since = ?", [time.time()], list(missing))
+            if lost := listed - known:
+                await self._database.write(lambda connection: _adopt(connection, lost))
         await self._database.write(_delete_forgotten)
+        self._reconciled = state
 
     def _routes(self, where: str, *values: object) -> list[Route]:
         return store.read_routes(self._database.reader, where, *values)
@@ -106,7 +136,7 @@ class Upkeep:
         ended = "listed AND valid_until = 0"
         if not self._routes(f"{ended} LIMIT 1"):
             return
-        async with self._discovery.table_lock:
+        async with self._table.lock:
             now = time.time()
             free = [
                 route.domain
@@ -116,18 +146,18 @@ class Upkeep:
             ]
             if free:
                 await self._update("listed = 0", [], free)
-                await self._discovery.table.remove(free)
+                await self._table.remove(free)
 
     async def _refresh(self, route: Route) -> None:
         discovery, now = self._discovery, time.time()
-        rollout = discovery.config.outbound.rollout
+        rollout = self._config.current.outbound.rollout
         idle = now - route.used_at > FORGET_AFTER and route.domain not in rollout.only
         if reason := rollout.exclusion(route.domain) or ("no mail for 30 days" if idle else None):
             # No lookups for it; the empty basis has it reviewed at the next change.
             ended = replace(
                 route, reason=reason, basis="", valid_until=0, refresh_at=now + IDLE_REFRESH
             )
-            async with discovery.table_lock:
+            async with self._table.lock:
                 if discovery.route(route.domain) == route:
                     await self._database.write(
                         lambda connection: store.write_route(connection, ended)
@@ -137,7 +167,15 @@ class Upkeep:
         pin = store.read_pin(self._database.reader, route.domain, now)
         if pin and pin.renew_at <= now and decision.choice is Choice.IDMX:
             with contextlib.suppress(Unusable):
-                await discovery.capabilities.fetch_from_any(decision)
+                await self._capabilities.fetch_from_any(decision)
+
+
+def _adopt(connection: sqlite3.Connection, domains: set[Domain]) -> None:
+    """They stay routed until they are looked up, which the transport does before any POST."""
+    now = time.time()
+    for domain in domains:
+        route = Route(domain, "not looked up yet", "", now, now + ROUTE_GRACE, None, 0, now, True)
+        store.write_route(connection, route)
 
 
 def _delete_forgotten(connection: sqlite3.Connection) -> None:

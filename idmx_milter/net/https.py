@@ -10,7 +10,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 from pyreqwest.client import Client, ClientBuilder
-from pyreqwest.exceptions import ConnectTimeoutError, DetailedPyreqwestError, PyreqwestError
+from pyreqwest.exceptions import DetailedPyreqwestError, PyreqwestError
 from pyreqwest.response import Response as RawResponse
 
 from idmx_milter import __version__
@@ -40,16 +40,20 @@ class Peer:
 class NoResponse(Exception):
     """No status arrived. The peer may have acted on the request all the same."""
 
-    def __init__(self, peer: Peer, cause: str, *, timed_out: bool, connecting: bool) -> None:
-        super().__init__(f"{'connect to' if connecting else 'no answer from'} {peer}: {cause}")
+    def __init__(self, peer: Peer, cause: str, *, timed_out: bool, not_sent: bool) -> None:
+        super().__init__(f"{'connect to' if not_sent else 'no answer from'} {peer}: {cause}")
         self.timed_out = timed_out
-        self.connecting = connecting  # a hint for failover, not proof that nothing was sent
+        self.not_sent = not_sent  # proven: there never was a connection
 
 
 class Https:
     def __init__(self, ca_file: Path | None = None, sources: tuple[str, ...] = ()) -> None:
         """`sources` are the local addresses to connect from, at most one per IP version."""
         self.sources = sources
+        self.trust(ca_file)
+
+    def trust(self, ca_file: Path | None) -> None:
+        """Its roots count besides the system's, for the requests from now on."""
         self._roots = _read_roots(ca_file) if ca_file else []
         self._clients: OrderedDict[tuple[Peer, tuple[str, ...]], Client] = OrderedDict()
 
@@ -133,18 +137,16 @@ async def _read_body(raw: RawResponse) -> bytes:
 
 
 def _no_response(peer: Peer, error: Exception, timeout: float) -> NoResponse:
-    if isinstance(error, ConnectTimeoutError):
-        return NoResponse(peer, "timed out", timed_out=True, connecting=True)
+    """Only the causes tell: pyreqwest raises ConnectTimeoutError for an open connection too."""
     if not isinstance(error, PyreqwestError):
-        return NoResponse(
-            peer, f"timed out after {timeout:.0f} s", timed_out=True, connecting=False
-        )
+        return NoResponse(peer, f"timed out after {timeout:.0f} s", timed_out=True, not_sent=False)
     causes = [error.message]
     if isinstance(error, DetailedPyreqwestError):
         causes += [cause["message"] for cause in error.details["causes"] or ()]
+    timed_out = isinstance(error, TimeoutError) or any("timed out" in cause for cause in causes)
     return NoResponse(
         peer,
-        sanitize(causes[-1]),
-        timed_out=any("timed out" in cause for cause in causes),
-        connecting="client error (Connect)" in causes,
+        "timed out" if timed_out else sanitize(causes[-1]),
+        timed_out=timed_out,
+        not_sent="client error (Connect)" in causes,
     )

@@ -4,10 +4,9 @@ import enum
 import threading
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
 
 import prometheus_client
-
-from idmx_milter.runtime.database import Database
 
 KEPT_DAYS = 30
 
@@ -35,8 +34,10 @@ class MailPath(enum.StrEnum):
 class Counts:
     """`add` may be called from any thread."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(
+        self, store: Callable[[Sequence[tuple[int, str, str, int]]], Awaitable[None]]
+    ) -> None:
+        self._store = store
         self._lock = threading.Lock()
         self._new: Counter[tuple[MailPath, str]] = Counter()
         for path in MailPath:
@@ -52,10 +53,5 @@ class Counts:
             new, self._new = self._new, Counter()
         for (path, _), recipients in new.items():
             _RECIPIENTS.labels(path).inc(recipients)
-        rows = [(int(time.time() // 86_400), *key, recipients) for key, recipients in new.items()]
-        statement = (
-            "INSERT INTO counts VALUES (?, ?, ?, ?) ON CONFLICT (day, path, domain)"
-            " DO UPDATE SET recipients = recipients + excluded.recipients"
-        )
-        if rows:
-            await self._database.write(lambda connection: connection.executemany(statement, rows))
+        day = int(time.time() // 86_400)
+        await self._store([(day, *key, recipients) for key, recipients in new.items()])

@@ -1,117 +1,210 @@
-"""The `milter` process: both doors, the engine behind them, and its chores."""
+"""The `milter` process: builds the milter, the transport and all behind them, and runs them."""
 
 import asyncio
+import contextlib
+import fcntl
 import logging
-import sqlite3
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
+from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.load import reload_config, require_sending
 from idmx_milter.config.model import Config
+from idmx_milter.discovery import store
+from idmx_milter.discovery.cache import Cache
+from idmx_milter.discovery.capabilities import CapabilityStore
 from idmx_milter.discovery.discovery import Discovery
+from idmx_milter.discovery.explanation import Explainer
+from idmx_milter.discovery.finder import Finder
+from idmx_milter.discovery.table import RoutesTable
 from idmx_milter.discovery.upkeep import Upkeep
 from idmx_milter.net.https import Https
 from idmx_milter.outbound import counts
-from idmx_milter.outbound.delivery.engine import Engine
+from idmx_milter.outbound.control import serve_control
+from idmx_milter.outbound.counts import Counts
+from idmx_milter.outbound.delivery import schema
+from idmx_milter.outbound.delivery.dispatcher import Dispatcher
+from idmx_milter.outbound.delivery.fallback import Fallback
+from idmx_milter.outbound.delivery.ledger import Ledger
+from idmx_milter.outbound.delivery.pacing import Pacing
+from idmx_milter.outbound.delivery.post import Poster
+from idmx_milter.outbound.delivery.runner import Runner
+from idmx_milter.outbound.delivery.situation import Situations
+from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.lmtp.lanes import make_lanes
 from idmx_milter.outbound.lmtp.session import LmtpSession
 from idmx_milter.outbound.milter.callbacks import Milter
-from idmx_milter.outbound.queue_sync import Keeper
-from idmx_milter.outbound.signers import Signers
+from idmx_milter.outbound.milter.direct import DirectDelivery
+from idmx_milter.outbound.milter.ports import PortChecks
+from idmx_milter.outbound.milter.prefetch import RoutePrefetch
+from idmx_milter.outbound.milter.publisher import SnapshotPublisher
+from idmx_milter.outbound.queue_sync import QueueSync
+from idmx_milter.outbound.retries import RetryScheduler
+from idmx_milter.outbound.signers import Signers, load_signers
+from idmx_milter.outbound.trust import Trust
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.runtime.chores import Chores
 from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
-from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.maillog import start_logging
 from idmx_milter.runtime.metrics import serve_metrics
+from idmx_milter.runtime.recovery import RecoveringDatabase
 from idmx_milter.runtime.spool import CHUNK
 
 log = logging.getLogger(__name__)
 
 DRAIN_TIMEOUT = 20
-_REPEAT_WARNING = 300
+
+
+@dataclass(frozen=True)
+class DiscoveryParts:
+    """What `discover` needs too, when no daemon runs."""
+
+    database: RecoveringDatabase
+    cache: Cache
+    table: RoutesTable
+    https: Https
+    capabilities: CapabilityStore
+    discovery: Discovery
+    explainer: Explainer
+
+
+@contextlib.asynccontextmanager
+async def open_discovery(
+    live: LiveConfig, watcher: SnapshotWatcher, wait: bool = True
+) -> AsyncIterator[DiscoveryParts]:
+    """One process at a time writes routes. Another waits, or gets BlockingIOError."""
+    config = live.current
+    with (watcher.snapshot.settings.socket_directory / "routes.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        database = RecoveringDatabase(store.store_path(config), store.MIGRATIONS)
+        cache, https = Cache(config.outbound_dir / "cache"), Https(config.outbound.ca_file)
+        table = RoutesTable(watcher.postfix, config.routes_table)
+        capabilities = CapabilityStore(https, cache, database, config.outbound.request_timeout)
+        discovery = Discovery(live, watcher, database, Finder(cache, database), table, https)
+        explainer = Explainer(discovery, capabilities, database)
+        yield DiscoveryParts(database, cache, table, https, capabilities, discovery, explainer)
+        await database.close()
+        cache.close()
 
 
 async def run_sender(config: Config) -> int:
     daemon = Daemon(config.path, config.testing)
-    watcher = SnapshotWatcher(Postfix(config.postfix_dir))
+    live, watcher = LiveConfig(config), SnapshotWatcher(Postfix(config.postfix_dir))
     settings = watcher.snapshot.settings
     require_sending(config)
     with only_instance(settings.socket_directory, "milter"):
         start_logging("milter", settings["myhostname"], settings.postlog_socket)
-        discovery = Discovery(config, watcher)
-        engine = Engine(config, discovery)
         serve_metrics(config.metrics, "milter")
+        async with open_discovery(live, watcher) as parts:
+            return await _Sender(daemon, live, watcher, parts).run()
+
+
+class _Sender:
+    def __init__(
+        self, daemon: Daemon, live: LiveConfig, watcher: SnapshotWatcher, parts: DiscoveryParts
+    ) -> None:
+        config, discovery, pacing, ports = live.current, parts.discovery, Pacing(), PortChecks()
+        self._daemon, self._live, self._watcher, self._parts = daemon, live, watcher, parts
+        self._signers = signers = Signers(load_signers(config), parts.cache)
+        self._database = RecoveringDatabase(schema.ledger_path(config), schema.MIGRATIONS)
+        self._ledger = ledger = Ledger(self._database)
+        self._counts = Counts(ledger.add_counts)
+        self._faults = LocalFaults([self._database, parts.database])
+        self._trust = Trust(config.outbound_dir, watcher)
+        runner = Runner(
+            ledger,
+            Situations(live, watcher, discovery, signers, self._trust),
+            Poster(live, ledger, parts.https, parts.capabilities, pacing, signers),
+            Fallback(watcher),
+            self._counts,
+        )
+        self._dispatcher = dispatcher = Dispatcher(runner, self._faults)
+        self._prefetch = RoutePrefetch(live, watcher, discovery, self._counts)
+        self._publisher = SnapshotPublisher(live, watcher, self._prefetch, ports, pacing)
+        direct = DirectDelivery(live, watcher, ports, dispatcher, pacing, discovery.routed_since)
+        self._milter = Milter(self._publisher.latest, self._prefetch, direct, self._counts)
+        self._retries = RetryScheduler(live, ledger, pacing, watcher)
+        self._queue_sync = QueueSync(
+            live, ledger, watcher, self._retries, self._faults, discovery.has_route
+        )
+        self._upkeep = Upkeep(
+            *(live, watcher, discovery, parts.capabilities, parts.database, parts.table),
+            lambda domain: dispatcher.is_delivering_to(domain) or ledger.holds_route(domain),
+        )
+        self._milter_failed = False
+
+    async def run(self) -> int:
+        settings, config = self._watcher.snapshot.settings, self._live.current
         make_lanes(settings.queue_directory)
         transport = await asyncio.start_unix_server(
-            lambda reader, writer: LmtpSession(engine, reader, writer).serve(),
+            lambda reader, writer: LmtpSession(
+                self._dispatcher, self._watcher, self._faults, config.outbound_dir, reader, writer
+            ).serve(),
             sock=listen_for_postfix(settings.queue_directory / names.LMTP_SOCKET),
             limit=CHUNK,
             backlog=1024,
         )
-        milter, failed = Milter(engine), asyncio.Event()
-
-        def milter_ended() -> None:
-            log.error("libmilter has stopped")
-            failed.set()
-            daemon.stop()
-
-        async def reload() -> None:
-            require_sending(new := reload_config(config))
-            signers, https = Signers(new, discovery.cache), Https(new.outbound.ca_file)
-            discovery.reconfigure(new, https)
-            engine.reconfigure(new, signers)
-            milter.scout.forget()
-
-        milter.start(settings.queue_directory / names.MILTER_SOCKET, milter_ended)
-        chores = _start_chores(engine)
-        await daemon.serve(reload)
-        milter.accepting = False
+        control = await serve_control(settings.socket_directory, self._parts.explainer.explain)
+        self._milter.start(settings.queue_directory / names.MILTER_SOCKET, self._milter_ended)
+        chores = self._start_chores()
+        await self._daemon.serve(self._reload)
+        self._milter.accepting = False
         transport.close()
-        for chore in chores:
-            chore.cancel()
-        await engine.drain(DRAIN_TIMEOUT)
-        await asyncio.sleep(0.1)  # for the doors to pass the last results on
-        await engine.counts.flush()
-        await engine.ledger.database.close()
-    return int(failed.is_set())
+        control.close()
+        chores.cancel()
+        await self._dispatcher.drain(DRAIN_TIMEOUT)
+        await asyncio.sleep(0.1)  # for the last results to reach Postfix
+        await self._counts.flush()
+        await self._database.close()
+        return int(self._milter_failed)
 
+    def _milter_ended(self) -> None:
+        log.error("libmilter has stopped")
+        self._milter_failed = True
+        self._daemon.stop()
 
-def _start_chores(engine: Engine) -> "list[asyncio.Task[None]]":
-    discovery = engine.discovery
-    upkeep = Upkeep(discovery, engine.has_unfinished)
-    keeper = Keeper(engine, discovery.watcher.postfix)
+    async def _reload(self) -> None:
+        """All that can fail comes first."""
+        require_sending(config := reload_config(self._live.current))
+        keys = load_signers(config)
+        self._parts.https.trust(config.outbound.ca_file)
+        self._live.current = config
+        self._signers.replace(keys)
+        self._parts.discovery.forget_decisions()
+        self._prefetch.forget()
+        await self._publisher.publish()
 
-    async def count_routes() -> None:
-        query = "SELECT count(*) FROM routes WHERE valid_until > ?"
-        counts.ROUTES.set(discovery.database.reader.execute(query, [time.time()]).fetchone()[0])
+    def _start_chores(self) -> Chores:
+        chores, upkeep = Chores(), self._upkeep
+        chores.every(0.25, "the milter's snapshot", self._publisher.publish)
+        chores.every(0.5, "the border", self._trust.watch)
+        chores.every(0.5, "reviewing routes", upkeep.review)
+        chores.every(0.5, "refreshing routes", upkeep.refresh)
+        chores.every(0.5, "outbound.only", upkeep.look_up_named)
+        chores.every(0.5, "the routes table", upkeep.reconcile)
+        chores.every(0.2, "retries", self._retries.wake_due)
+        chores.every(0.5, "reading the queue", self._queue_sync.survey)
+        chores.every(1, "the ledger", self._watch_ledger)
+        chores.every(1, "discovery's files", self._watch_discovery)
+        chores.every(1, "the counts", self._counts.flush)
+        chores.every(15, "counting routes", self._count_routes)
+        return chores
 
-    every = [
-        (upkeep.review, 0.5),
-        (upkeep.refresh, 0.5),
-        (upkeep.look_up_named, 0.5),
-        (upkeep.reconcile, 3600),
-        (engine.trust.watch, 0.5),
-        (keeper.wake, 0.2),
-        (keeper.survey, 0.5),
-        (engine.ledger.save_leftovers, 1),
-        (engine.counts.flush, 1),
-        (count_routes, 15),
-    ]
-    return [asyncio.create_task(_repeat(chore, pause)) for chore, pause in every]
+    async def _watch_ledger(self) -> None:
+        generation = self._database.generation
+        await self._database.watch()
+        if self._database.generation != generation:
+            self._faults.last_at = time.time()  # queued mail has lost what would have woken it
+        await self._ledger.save_leftovers()
 
+    async def _watch_discovery(self) -> None:
+        await self._parts.database.watch()
+        if self._upkeep.clock_went_back():
+            self._parts.cache.clear()
+        self._parts.cache.repair()
 
-async def _repeat(chore: Callable[[], Awaitable[None]], pause: float) -> None:
-    warned_at = 0.0
-    while True:
-        try:
-            await chore()
-        except Exception as error:
-            if time.time() - warned_at > _REPEAT_WARNING:
-                warned_at = time.time()
-                expected = isinstance(error, OperatorError | OSError | sqlite3.Error)
-                log.warning("%s: %s", chore.__name__, error, exc_info=not expected)
-            await asyncio.sleep(2)
-        else:
-            await asyncio.sleep(pause)
+    async def _count_routes(self) -> None:
+        counts.ROUTES.set(store.count_routed(self._parts.database.reader, time.time()))

@@ -23,15 +23,20 @@ class CannotSign(Exception):
     pass
 
 
+def load_signers(config: Config) -> dict[Domain, list[Signer]]:
+    return {domain: list(map(load_signer, each.keys)) for domain, each in config.signing.items()}
+
+
 class Signers:
-    def __init__(self, config: Config, cache: Cache) -> None:
-        self._signers = {
-            domain: [load_signer(key) for key in signing.keys]
-            for domain, signing in config.signing.items()
-        }
+    def __init__(self, signers: dict[Domain, list[Signer]], cache: Cache) -> None:
+        self._signers = signers
         self._cache = cache
         self._faults: TtlCache[KeyId, str] = TtlCache()  # empty for a published key
         self._checks: SingleFlight[KeyId, str] = SingleFlight()
+
+    def replace(self, signers: dict[Domain, list[Signer]]) -> None:
+        self._signers = signers
+        self._faults.clear()
 
     async def choose(self, domain: Domain) -> Signer:
         faults = []

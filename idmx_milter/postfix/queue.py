@@ -1,15 +1,16 @@
 """Postfix's queue, through postqueue(1)."""
 
 import json
-import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from idmx_milter.postfix.instance import Postfix, PostfixError
+from idmx_milter.postfix.settings import Settings
 
 # Words in the reason for a delay. The second is what a dead policy daemon leaves.
 AT_OUR_TRANSPORT = "[idmx/"
 LOOKUP_FAILED = "address resolver failure"
+_LISTING_TIMEOUT = 120
 
 
 @dataclass(frozen=True)
@@ -19,20 +20,19 @@ class Queued:
     recipients: list[tuple[str, str]]  # each address, and why it was last delayed
 
 
+def can_list(settings: Settings) -> bool:
+    """Without showq(8), each try would have postqueue log that the mail system is down."""
+    return settings.service(settings["showq_service_name"]) is not None
+
+
 def list_queue(postfix: Postfix) -> Iterator[Queued]:
-    """Raises PostfixError at the end if the listing was not whole."""
-    command = postfix.command("postqueue", "-j")
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        assert process.stdout
-        for line in process.stdout:
-            try:
-                entry = json.loads(line.decode(errors="replace"), strict=False)
-            except ValueError:
-                raise PostfixError("postqueue -j printed a line that is not JSON") from None
-            recipients = [(to["address"], to.get("delay_reason", "")) for to in entry["recipients"]]
-            yield Queued(entry["queue_id"], entry["queue_name"], recipients)
-    if process.returncode:
-        raise PostfixError("postqueue -j failed; is Postfix running?")
+    for line in filter(None, postfix.run("postqueue", "-j", timeout=_LISTING_TIMEOUT).split("\n")):
+        try:
+            entry = json.loads(line, strict=False)
+        except ValueError:
+            raise PostfixError("postqueue -j printed a line that is not JSON") from None
+        recipients = [(to["address"], to.get("delay_reason", "")) for to in entry["recipients"]]
+        yield Queued(entry["queue_id"], entry["queue_name"], recipients)
 
 
 def retry_now(postfix: Postfix, queue_id: str) -> None:

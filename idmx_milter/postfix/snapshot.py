@@ -12,7 +12,6 @@ from pathlib import Path
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.names import is_our_table
-from idmx_milter.postfix.networks import Networks
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import is_table, members
 
@@ -22,7 +21,7 @@ DOMAIN_LISTS = (
     "virtual_mailbox_domains",
     "relay_domains",
 )
-_WATCHED = (*DOMAIN_LISTS, "transport_maps", "smtp_tls_policy_maps", "mynetworks")
+_WATCHED = (*DOMAIN_LISTS, "transport_maps", "smtp_tls_policy_maps")
 _CHECKS = ("header_checks", "smtp_header_checks", "lmtp_header_checks")
 # From 3.11 on, Postfix may serve a Berkeley DB table from a file of another type.
 _ANY_INDEX = (".db", ".lmdb", ".cdb")
@@ -56,7 +55,6 @@ class PostfixSnapshot:
         lists = ("inet_interfaces", "proxy_interfaces")
         self._interfaces = {address for name in lists for address in _addresses(settings, name)}
         self._policy_socket = settings.queue_directory / names.POLICY_SOCKET
-        self.networks = Networks(settings.items("mynetworks"), self.lookup)
 
     def is_current(self) -> bool:
         return self._stamp() == self._stamps
@@ -86,12 +84,6 @@ class PostfixSnapshot:
     def local_domains(self) -> frozenset[str]:
         """Our own domains, as far as they are known without a table lookup."""
         return frozenset(item.lower() for name in DOMAIN_LISTS for item in self.routing.items(name))
-
-    @cached_property
-    def hostnames(self) -> frozenset[str]:
-        """Every name under which this Postfix writes a Received field."""
-        overridden = (service.options.get("myhostname") for service in self.settings.services)
-        return frozenset(filter(None, [self.settings["myhostname"], *overridden]))
 
     @cached_property
     def deferred_transports(self) -> list[str]:

@@ -18,6 +18,14 @@ class Schedule:
     fallback_window: float = 2 * 3600
     give_up: float = 5 * 86_400
 
+    @property
+    def key_lifetime(self) -> float:
+        """Delivery §4: seven days, after which a receiver may have forgotten a key."""
+        return self.give_up * 7 / 5
+
+    def delay(self, earlier_failures: int) -> float:
+        return min(self.first_retry * 2.0 ** min(earlier_failures, 32), self.longest_delay)
+
 
 class Step(enum.StrEnum):
     ATTEMPT = "attempt"
@@ -33,25 +41,43 @@ class History:
     not_before: float = 0  # what the receiver asked for
     failures: int = 0
     may_fall_back: bool = True
+    last_attempt: float = 0  # when the last one that failed began
 
 
-def next_step(history: History, schedule: Schedule, now: float, *, early: bool) -> Step:
-    """`early` asks for an attempt ahead of the schedule, as `postqueue -f` does."""
-    elapsed = now - history.first_attempt
-    expired = elapsed >= schedule.give_up
-    if not expired and (now < history.not_before or (now < history.due and not early)):
+def next_step(
+    history: History,
+    schedule: Schedule,
+    now: float,
+    *,
+    early: bool,
+    has_key: bool = False,
+    in_doubt: bool = False,
+) -> Step:
+    """`early` asks for an attempt ahead of the schedule, as `postqueue -f` does.
+
+    No time limit ends a delivery unasked, since the clock may have jumped or the host been
+    down: a bounce, and SMTP for a request `in_doubt`, follow an attempt made after the limit.
+    """
+    elapsed, tried_until = (time - history.first_attempt for time in (now, history.last_attempt))
+    window = schedule.fallback_window
+    may_fall_back = history.may_fall_back and history.failures > 0
+    if now < history.not_before and elapsed < schedule.give_up:
         return Step.WAIT
-    if history.may_fall_back and history.failures and elapsed >= schedule.fallback_window:
+    key_is_spent = has_key and elapsed >= schedule.key_lifetime
+    if tried_until >= schedule.give_up or now < history.not_before or key_is_spent:
+        return Step.FALL_BACK if may_fall_back else Step.GIVE_UP
+    if may_fall_back and tried_until >= window:
         return Step.FALL_BACK
-    return Step.GIVE_UP if expired else Step.ATTEMPT
+    if now < history.due and not early:
+        return Step.WAIT
+    return Step.FALL_BACK if may_fall_back and elapsed >= window and not in_doubt else Step.ATTEMPT
 
 
 def after_failure(
-    history: History, outcome: Outcome, schedule: Schedule, now: float, chance: float
+    history: History, outcome: Outcome, schedule: Schedule, began: float, now: float, chance: float
 ) -> History:
-    """The history after a temporary failure. `chance`, from 0 to 1, sets the jitter."""
-    delay = min(schedule.first_retry * 2 ** min(history.failures, 32), schedule.longest_delay)
-    delay *= 1 + JITTER * (2 * chance - 1)
+    """The history after an attempt that `began` then. `chance`, from 0 to 1, sets the jitter."""
+    delay = schedule.delay(history.failures) * (1 + JITTER * (2 * chance - 1))
     not_before = now + outcome.retry_after if outcome.retry_after else 0
     return replace(
         history,
@@ -59,4 +85,18 @@ def after_failure(
         not_before=not_before,
         failures=history.failures + 1,
         may_fall_back=history.may_fall_back and outcome.kind is Kind.UNREACHABLE,
+        last_attempt=began,
+    )
+
+
+def on_this_clock(history: History, now: float) -> History:
+    """Once the clock has gone back, each wait starts again with the length that it had."""
+    if (ahead := max(history.first_attempt, history.last_attempt) - now) <= 0:
+        return history
+    return replace(
+        history,
+        first_attempt=min(history.first_attempt, now),
+        due=history.due - ahead,
+        not_before=history.not_before and history.not_before - ahead,
+        last_attempt=min(history.last_attempt, now),
     )

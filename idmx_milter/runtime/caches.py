@@ -55,6 +55,10 @@ class TtlCache(Generic[Key, T]):
             }
         self._entries[key] = (value, now + lifetime)
 
+    def items(self) -> list[tuple[Key, T]]:
+        now = time.monotonic()
+        return [(key, value) for key, (value, ends) in self._entries.copy().items() if ends > now]
+
     def forget(self, key: Key) -> None:
         self._entries.pop(key, None)
 
@@ -69,6 +73,9 @@ class LookupCache(Generic[Key, T]):
         self._look_up = look_up
         self._known: TtlCache[Key, T] = TtlCache()
         self._flights: SingleFlight[Key, T] = SingleFlight()
+
+    def items(self) -> list[tuple[Key, T]]:
+        return self._known.items()
 
     def peek(self, key: Key) -> T | None:
         return self._known.get(key)

@@ -21,6 +21,15 @@ Batch = list[tuple[Change, "asyncio.Future[Any]"]]
 _LAZY_DELAY = 0.25
 
 
+class DamagedDatabase(OperatorError):
+    pass
+
+
+def is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
 def open_durable(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
     """Opens or creates the database. `migrations[n]` leads from version n to n + 1."""
     try:
@@ -35,7 +44,7 @@ def open_durable(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
                 f"BEGIN IMMEDIATE;{script};PRAGMA user_version={number};COMMIT"
             )
     except sqlite3.Error as error:
-        raise OperatorError(f"{path}: {error}") from None
+        raise (DamagedDatabase if is_damage(error) else OperatorError)(f"{path}: {error}") from None
     return connection
 
 
@@ -66,17 +75,36 @@ class Database:
 
     def __init__(self, path: Path, migrations: Sequence[str]) -> None:
         self._path = path
-        self._writer = open_durable(path, migrations)
-        self.reader = sqlite3.connect(path, isolation_level=None)
-        self.reader.row_factory = sqlite3.Row
+        self._migrations = migrations
+        self.connect()
         self._loop = asyncio.get_running_loop()
         self._queue: Batch = []
         self._wanted = False  # whether anyone is waiting for what is queued
         self._committing = False
+        self._pausing = False
         self._timer: asyncio.TimerHandle | None = None
         self._batches: SimpleQueue[Batch | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._commit_batches, name="commit", daemon=True)
         self._thread.start()
+
+    def connect(self) -> None:
+        self._writer = open_durable(self._path, self._migrations)
+        self.reader = sqlite3.connect(self._path, isolation_level=None)
+        self.reader.row_factory = sqlite3.Row
+
+    def disconnect(self) -> None:
+        self.reader.close()
+        self._writer.close()
+
+    async def idle(self) -> None:
+        """Returns between two commits. None starts until the caller awaits again."""
+        self._pausing = True
+        try:
+            while self._committing:
+                await asyncio.sleep(0.005)
+        finally:
+            self._pausing = False
+            self._loop.call_soon(self._start)
 
     def write(self, change: Callable[[sqlite3.Connection], T]) -> "asyncio.Future[T]":
         """Done once the change is on disk. Raises sqlite3.Error if it is not."""
@@ -99,8 +127,7 @@ class Database:
             await self.write(lambda _: None)
         self._batches.put(None)
         self._thread.join()
-        self.reader.close()
-        self._writer.close()
+        self.disconnect()
 
     def _enqueue(self, change: Change) -> "asyncio.Future[Any]":
         future = self._loop.create_future()
@@ -116,7 +143,7 @@ class Database:
         self._start()
 
     def _start(self) -> None:
-        if self._wanted and not self._committing:
+        if self._wanted and not (self._committing or self._pausing):
             self._batches.put(self._queue)
             self._queue, self._wanted, self._committing = [], False, True
 

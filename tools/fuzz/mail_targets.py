@@ -8,7 +8,7 @@ from pathlib import Path
 
 from idmx_milter.outbound.lmtp.parser import Command, LmtpParser, ProtocolError, parse_path
 from idmx_milter.outbound.message.content import MessageContent
-from idmx_milter.outbound.message.identity import read_trace
+from idmx_milter.outbound.message.trace import read_trace
 from idmx_milter.protocol.trace import Stamper
 from policy_service.netstring import NetstringError, NetstringParser
 from tools.fuzz.harness import pieces, target
@@ -93,8 +93,8 @@ def outbound_header(data):
     assert content.body_sha256 == hashlib.sha256(body).digest()
     assert b"\r\n".join(content.fields()).strip(b"\r\n") == content.head.strip(b"\r\n")
     # Postfix puts its own field above whatever a client wrote.
-    newest = read_trace([_OURS.rstrip(), *content.fields()], {"mx.a.example"}, 101).hops[0]
-    assert (newest.queue_id, newest.client, newest.authenticated) == ("4Xy1", "192.0.2.1", True)
+    newest = read_trace([_OURS.rstrip(), *content.fields()], 101).hops[0]
+    assert (newest.queue_id, newest.depth) == ("4Xy1", 0)
 
 
 _STAMP = b"Received: by b.example\r\n"

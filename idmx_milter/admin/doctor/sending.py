@@ -21,7 +21,7 @@ from idmx_milter.outbound.keys import load_signer, publication_fault
 from idmx_milter.outbound.message.mail import domain_of
 from idmx_milter.postfix import hold_reasons
 from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.queue import list_queue, retry_now
+from idmx_milter.postfix.queue import can_list, list_queue, retry_now
 from idmx_milter.postfix.routing import Obstacle, general_ruling, rule_on
 from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.postfix.syntax import seconds
@@ -109,8 +109,13 @@ def _lifetimes(subject: Subject) -> Iterator[Finding]:
 def _queue_access(subject: Subject) -> Iterator[Finding]:
     if not subject.postfix.is_running() and os.geteuid() == 0:
         return
+    if not (listable := can_list(subject.settings)):
+        yield note(
+            "master.cf has no showq service, so the queue cannot be listed. Mail that was deferred"
+            " while our daemons were down waits for Postfix's next queue run; setup adds it"
+        )
     try:
-        sum(1 for _ in list_queue(subject.postfix))
+        sum(1 for _ in (list_queue(subject.postfix) if listable else ()))
         retry_now(subject.postfix, "0000000000")
     except PostfixError as failure:
         yield error(

@@ -48,9 +48,9 @@ async def check_connection(session: ProbeSession) -> Response | None:
     try:
         response = await session.https.request(peer, "GET", CAPABILITIES_PATH, TIMEOUT)
     except NoResponse as error:
-        if error.connecting and error.timed_out:
+        if error.not_sent and error.timed_out:
             report.check(CONNECTS, str(error))
-        elif report.check(CERTIFICATE, str(error) if error.connecting else None):
+        elif report.check(CERTIFICATE, str(error) if error.not_sent else None):
             report.check(HTTP_2, str(error))
         return None
     report.check(CERTIFICATE, None)

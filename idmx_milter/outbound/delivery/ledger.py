@@ -4,83 +4,166 @@ import asyncio
 import itertools
 import sqlite3
 import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from idmx_milter.config.model import Config
-from idmx_milter.outbound.delivery import schema
+from idmx_milter.outbound.delivery import machine, schema
+from idmx_milter.outbound.delivery.events import Event
+from idmx_milter.outbound.delivery.recognition import is_same_message, new_delivery
 from idmx_milter.outbound.delivery.state import Delivery
 from idmx_milter.outbound.message.mail import Mail
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.database import Database
 
-# The milter cannot see the date in Postfix's Received field, only guess it.
-_ARRIVAL_SLACK = 60
-_RETURN_SOON = 2  # for an answer that Postfix has yet to hear
+_PURGE_BATCH = 2000
+_SUMMARY = "SELECT id, token, queue_id, wake_at, saved_at FROM deliveries"
+
+
+class Entry:
+    """One delivery's place in the ledger. All who work on it share this object."""
+
+    __slots__ = ("__weakref__", "_delivery", "row", "running")
+
+    def __init__(self, row: int, delivery: Delivery) -> None:
+        self.row = row
+        self.running: asyncio.Event | None = None  # set when the run under way has ended
+        self._delivery = delivery
+
+    @property
+    def delivery(self) -> Delivery:
+        return self._delivery
+
+    def apply(self, event: Event) -> None:
+        self._delivery = machine.apply(self._delivery, event)
+
+
+class Summary(NamedTuple):
+    row: int
+    token: str
+    queue_id: str
+    wake_at: float | None
+    saved_at: float
 
 
 class Ledger:
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.database = Database(schema.ledger_path(config), schema.MIGRATIONS)
-        last_row = self.database.reader.execute("SELECT max(id) FROM deliveries").fetchone()[0]
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        last_row = database.reader.execute("SELECT max(id) FROM deliveries").fetchone()[0]
         self._rows = itertools.count((last_row or 0) + 1)
-        # All who work on a delivery share one object. It lives until its last write has landed.
-        self._live: WeakValueDictionary[tuple[bytes, Domain], Delivery] = WeakValueDictionary()
-        self._unsaved: dict[str, Delivery] = {}
+        # An entry lives until its last write has landed, so a row that is read is never stale.
+        self._live: WeakValueDictionary[int, Entry] = WeakValueDictionary()
+        self._newest: WeakValueDictionary[tuple[bytes, Domain], Entry] = WeakValueDictionary()
+        self._unsaved: dict[int, Entry] = {}
 
-    def delivery_of(self, mail: Mail, domain: Domain) -> Delivery:
-        """The stored delivery, or a new one."""
-        arrived = mail.trace.origin.arrived if mail.trace.origin else 0
+    def entry_for(self, mail: Mail, domain: Domain, names: Sequence[str]) -> Entry:
+        """The stored delivery of this message, or a new one."""
         # The milter sees each message once, so there it is always new.
-        delivery = self._find(mail.fingerprint, domain, arrived) if mail.queued else None
-        if delivery is None:
-            slack = 0 if mail.queued else _ARRIVAL_SLACK
-            sender = mail.sender.name if mail.sender else ""
-            delivery = Delivery(
-                mail.fingerprint, domain, sender, (arrived - slack, arrived + slack)
-            )
-        self._live[mail.fingerprint, domain] = delivery
-        return delivery
+        for handle in mail.identity.handles if mail.queued else ():
+            for entry in self._stored_under(handle.fingerprint, domain):
+                if is_same_message(entry.delivery, mail.identity, handle, names):
+                    return entry
+        sender = mail.sender.name if mail.sender else ""
+        entry = Entry(next(self._rows), new_delivery(mail.identity, sender, domain, mail.queued))
+        self._live[entry.row] = self._newest[entry.delivery.fingerprint, domain] = entry
+        return entry
 
-    def _find(self, fingerprint: bytes, domain: Domain, arrived: float) -> Delivery | None:
-        """Short queue IDs are reused, but never within one second."""
-        live = self._live.get((fingerprint, domain))
-        if live and live.arrived[0] <= arrived <= live.arrived[1]:
-            return live
-        query = "SELECT * FROM deliveries WHERE fingerprint = ? AND domain = ? ORDER BY id DESC"
-        rows = self.database.reader.execute(query, [fingerprint, domain]).fetchall()
-        stored = map(schema.decode, rows)
-        return next((d for d in stored if d.arrived[0] <= arrived <= d.arrived[1]), None)
+    def entry_at(self, row: int) -> Entry | None:
+        return next(self._entries("id = ?", row), None)
 
-    def save(self, delivery: Delivery, lazily: bool = False) -> "asyncio.Future[None]":
-        now, outbound = time.time(), self.config.outbound
-        if delivery.row is None:
-            delivery.row = next(self._rows)
-        wake_at = delivery.wake_at(now, _RETURN_SOON, max(outbound.route_settle, _RETURN_SOON))
+    def is_running(self, row: int) -> bool:
+        return (entry := self._live.get(row)) is not None and entry.running is not None
+
+    def _stored_under(self, fingerprint: bytes, domain: Domain) -> Iterator[Entry]:
+        if newest := self._newest.get((fingerprint, domain)):
+            yield newest
+        yield from self._entries(
+            "fingerprint = ? AND domain = ? ORDER BY id DESC", fingerprint, domain
+        )
+
+    def _entries(self, where: str, *values: object) -> Iterator[Entry]:
+        query = f"SELECT * FROM deliveries WHERE {where}"
+        for row in self._database.reader.execute(query, values).fetchall():
+            if (entry := self._live.get(row["id"])) is None:
+                entry = self._live[row["id"]] = Entry(row["id"], schema.decode(row))
+            yield entry
+
+    def save(self, entry: Entry, lazily: bool = False) -> "asyncio.Future[None]":
+        now, delivery = time.time(), entry.delivery
         row = (
-            *(delivery.row, delivery.fingerprint, delivery.domain, delivery.token),
-            *(delivery.queue_id, delivery.holds_route, wake_at, now),
+            *(entry.row, delivery.fingerprint, delivery.domain, delivery.token),
+            *(delivery.queue_id, delivery.holds_route, delivery.wake_at(now), now),
             *(schema.encode_state(delivery), delivery.head),
         )
 
         def change(connection: sqlite3.Connection) -> None:
             connection.execute("REPLACE INTO deliveries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
-        written = (self.database.write_later if lazily else self.database.write)(change)
-        written.add_done_callback(lambda _: self._landed(delivery, written))
+        written = (self._database.write_later if lazily else self._database.write)(change)
+        written.add_done_callback(lambda _: self._landed(entry, written))
         return written
 
-    def _landed(self, delivery: Delivery, written: "asyncio.Future[None]") -> None:
+    def _landed(self, entry: Entry, written: "asyncio.Future[None]") -> None:
         if not written.cancelled() and not written.exception():
-            self._unsaved.pop(delivery.token, None)
-        elif any(recipient.final for recipient in delivery.recipients.values()):
+            self._unsaved.pop(entry.row, None)
+        elif any(recipient.final for recipient in entry.delivery.recipients.values()):
             # With the disk full, memory must still know what the receiver or SMTP has taken.
-            self._unsaved[delivery.token] = delivery
+            self._unsaved[entry.row] = entry
 
     async def save_leftovers(self) -> None:
         """Writes what a full disk kept in memory."""
-        for delivery in list(self._unsaved.values()):
-            await self.save(delivery)
+        for entry in list(self._unsaved.values()):
+            await self.save(entry)
 
     def holds_route(self, domain: Domain) -> bool:
-        return schema.holds_route(self.database.reader, domain)
+        return schema.holds_route(self._database.reader, domain)
+
+    def unfinished(self) -> list[Summary]:
+        return self._summaries("wake_at IS NOT NULL")
+
+    def count_unfinished(self) -> int:
+        query = "SELECT count(*) FROM deliveries WHERE wake_at IS NOT NULL"
+        return int(self._database.reader.execute(query).fetchone()[0])
+
+    def due(self, now: float, limit: int) -> list[Summary]:
+        return self._summaries("wake_at <= ? ORDER BY wake_at LIMIT ?", now, limit)
+
+    async def wake_later(self, times: Mapping[Summary, float]) -> None:
+        """For deliveries that have not been saved since."""
+        rows = [(moment, summary.row, summary.wake_at) for summary, moment in times.items()]
+        await self._write("UPDATE deliveries SET wake_at = ? WHERE id = ? AND wake_at = ?", rows)
+
+    async def wake_those_after(self, now: float, longest_wait: float) -> None:
+        """Brings forward what was put off by a clock that ran ahead."""
+        ahead = "wake_at > ?1 + ?2 OR (wake_at > ?1 AND saved_at > ?1)"
+        await self._write(
+            f"UPDATE deliveries SET wake_at = ?1 WHERE {ahead}", [(now, longest_wait)]
+        )
+
+    async def purge(self, is_spent: Callable[[Summary], bool]) -> None:
+        """Deletes finished entries."""
+        after = 0
+        while rows := self._summaries("id > ? ORDER BY id LIMIT ?", after, _PURGE_BATCH):
+            spent = [(s.row, s.saved_at) for s in rows if s.wake_at is None and is_spent(s)]
+            await self._write("DELETE FROM deliveries WHERE id = ? AND saved_at = ?", spent)
+            await asyncio.sleep(0)
+            after = rows[-1].row
+
+    async def add_counts(self, rows: Sequence[tuple[int, str, str, int]]) -> None:
+        """Each row is a day, a path, a domain and a number of recipients."""
+        await self._write(
+            "INSERT INTO counts VALUES (?, ?, ?, ?) ON CONFLICT (day, path, domain)"
+            " DO UPDATE SET recipients = recipients + excluded.recipients",
+            rows,
+        )
+
+    async def forget_counts(self, before_day: int) -> None:
+        await self._write("DELETE FROM counts WHERE day < ?", [(before_day,)])
+
+    def _summaries(self, where: str, *values: object) -> list[Summary]:
+        rows = self._database.reader.execute(f"{_SUMMARY} WHERE {where}", values)
+        return [Summary(*row) for row in rows]
+
+    async def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
+        if rows:
+            await self._database.write(lambda db: db.executemany(statement, rows).rowcount)

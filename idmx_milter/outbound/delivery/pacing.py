@@ -1,28 +1,35 @@
-"""Keeps one slow or dead receiver from costing everyone else."""
+"""Limits requests in flight, so that no receiver is flooded and a slow one costs only itself."""
 
 import asyncio
 import contextlib
+import itertools
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
 
 from idmx_milter.net.https import Peer
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
 
-MAX_IN_FLIGHT = 20
+MAX_IN_FLIGHT = 20  # to one domain
+MAX_IN_FLIGHT_AT_ADDRESS = 48  # for all the domains that it serves; our bridge allows a sender 64
 STALLED_AFTER = 5  # seconds without progress on any request
+_RECALL_AGAIN = 2  # Postfix ignores the call while it is still deferring the message
+_RECALLS = 3
 
 
-class Stalled(Exception):
+class NoSlot(Exception):
     pass
 
 
-class Load:
-    """The requests under way to one domain."""
+class Slots:
+    """The requests under way to one domain or address, and the mail that waits for them."""
 
-    def __init__(self) -> None:
-        self.slots = asyncio.Semaphore(MAX_IN_FLIGHT)
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.semaphore = asyncio.Semaphore(limit)
         self.users = 0
+        self.deferred: dict[int, list[float]] = {}  # by ledger row: when it was recalled
         self.progress()
 
     def progress(self) -> None:
@@ -35,58 +42,88 @@ class Load:
 
 class Pacing:
     def __init__(self) -> None:
-        self._loads: dict[Domain, Load] = {}
+        self._slots: dict[str, Slots] = {}
         self._failed: TtlCache[Peer, bool] = TtlCache()
-        self._down: TtlCache[Peer, str] = TtlCache()
+        self._unconnectable: TtlCache[Peer, str] = TtlCache()
 
-    def is_slow(self, domain: Domain) -> bool:
-        """Whether a person who has pressed Send would wait in vain. Any thread may ask."""
-        load = self._loads.get(domain)
-        return load is not None and (load.users >= MAX_IN_FLIGHT or load.stalls_in <= 0)
+    def slow_domains(self) -> frozenset[str]:
+        """Those for which a person who has pressed Send would wait in vain."""
+        return frozenset(filter(self.is_slow, self._slots))
+
+    def is_slow(self, name: str) -> bool:
+        slots = self._slots.get(name)
+        if slots is None or not slots.users:
+            return False
+        return slots.users >= slots.limit or slots.stalls_in <= 0
+
+    def domain_slot(self, domain: Domain, row: int) -> AbstractAsyncContextManager[Slots]:
+        return self._slot(domain, MAX_IN_FLIGHT, row)
+
+    def address_slot(self, peer: Peer, row: int) -> AbstractAsyncContextManager[Slots]:
+        return self._slot(f"[{peer.address}]:{peer.port}", MAX_IN_FLIGHT_AT_ADDRESS, row)
 
     @contextlib.asynccontextmanager
-    async def slot(self, domain: Domain) -> AsyncIterator[Load]:
-        """Waits for a turn for as long as the domain is making progress."""
-        load = self._loads.get(domain) or self._loads.setdefault(domain, Load())
-        load.users += 1
+    async def _slot(self, name: str, limit: int, row: int) -> AsyncIterator[Slots]:
+        """Waits while requests make progress. Then NoSlot gives Postfix its process back."""
+        slots = self._slots.get(name) or self._slots.setdefault(name, Slots(limit))
+        slots.deferred.pop(row, None)
+        if not slots.users:
+            slots.progress()
+        slots.users += 1
         try:
-            await _acquire(load, domain)
+            if not await _acquire(slots):
+                slots.deferred[row] = []
+                raise NoSlot(f"{name} has left {limit} requests unanswered")
             try:
-                yield load
+                yield slots
             finally:
-                load.progress()
-                load.slots.release()
+                slots.progress()
+                slots.semaphore.release()
         finally:
-            load.users -= 1
-            if not load.users:
-                del self._loads[domain]
+            slots.users -= 1
+            if not (slots.users or slots.deferred):
+                del self._slots[name]
 
-    def order(self, peers: Sequence[Peer], unsure_at: str | None) -> list[Peer]:
-        """DNS order, except that a request in doubt returns to where it went."""
-        return sorted(
-            peers, key=lambda peer: (peer.authority != unsure_at, bool(self._failed.get(peer)))
-        )
+    def recall(self) -> Iterator[int]:
+        """The ledger rows of deferred mail for which a slot has come free."""
+        now = time.monotonic()
+        for name, slots in list(self._slots.items()):
+            free = max(0, slots.limit - slots.users)
+            for row, recalls in list(itertools.islice(slots.deferred.items(), free)):
+                if recalls and now - recalls[-1] < _RECALL_AGAIN:
+                    continue
+                recalls.append(now)
+                if len(recalls) > _RECALLS:  # it is on hold or gone; its own wait remains
+                    del slots.deferred[row]
+                else:
+                    yield row
+            if not (slots.users or slots.deferred):
+                del self._slots[name]
 
-    def known_down(self, peer: Peer) -> str | None:
-        return self._down.get(peer)
+    def order(self, peers: Sequence[Peer]) -> list[Peer]:
+        """DNS order, except that one that has just failed goes last."""
+        return sorted(peers, key=lambda peer: bool(self._failed.get(peer)))
 
-    def failed(self, peer: Peer, first_retry: float, timeout: str | None = None) -> None:
-        """Only a timeout is worth not repeating; a quick failure costs nothing."""
+    def failed(self, peer: Peer, first_retry: float) -> None:
         self._failed.set(peer, True, 10 * first_retry)
-        if timeout:
-            self._down.set(peer, timeout, first_retry / 2)
+
+    def connect_timed_out(self, peer: Peer, first_retry: float, reason: str) -> None:
+        """For a while that result stands for other mail too, which is spared the same wait."""
+        self._unconnectable.set(peer, reason, first_retry / 2)
+
+    def unconnectable(self, peer: Peer) -> str | None:
+        return self._unconnectable.get(peer)
 
     def answered(self, peer: Peer) -> None:
         self._failed.forget(peer)
-        self._down.forget(peer)
+        self._unconnectable.forget(peer)
 
 
-async def _acquire(load: Load, domain: Domain) -> None:
-    while load.slots.locked():
-        if load.stalls_in <= 0:
-            raise Stalled(f"{domain} has left {MAX_IN_FLIGHT} requests unanswered")
+async def _acquire(slots: Slots) -> bool:
+    while slots.semaphore.locked():
+        if slots.stalls_in <= 0:
+            return False
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(load.stalls_in):
-                await load.slots.acquire()
-                return
-    await load.slots.acquire()
+            async with asyncio.timeout(slots.stalls_in):
+                return await slots.semaphore.acquire()
+    return await slots.semaphore.acquire()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from idmx_milter.config.model import Config
-from idmx_milter.outbound.delivery.state import Delivery, Recipient, Request, State
+from idmx_milter.outbound.delivery.state import Delivery, Pause, Recipient, Request, State
 from idmx_milter.protocol.body import Framing
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.schedule import History
@@ -44,7 +44,10 @@ MIGRATIONS = (
         PRIMARY KEY (day, path, domain)
     ) WITHOUT ROWID
     """,
+    # In format 2, `state` also holds the identity, pauses and the time of the last attempt.
+    "DROP TABLE authenticated",
 )
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 def ledger_path(config: Config) -> Path:
@@ -68,13 +71,15 @@ def encode_state(delivery: Delivery) -> str:
     state = {
         "sender": delivery.sender,
         "arrived": delivery.arrived,
+        "submission_id": delivery.submission_id,
+        "labels": delivery.labels,
         "claimed_id": delivery.claimed_id,
         "trusted": delivery.trusted,
         "peer": delivery.peer,
         "recipients": {name: _encode_recipient(r) for name, r in delivery.recipients.items()},
         "requests": {key: _encode_request(request) for key, request in delivery.requests.items()},
     }
-    return json.dumps(state, separators=(",", ":"))
+    return _ENCODER.encode(state)
 
 
 def decode(row: sqlite3.Row) -> Delivery:
@@ -85,33 +90,29 @@ def decode(row: sqlite3.Row) -> Delivery:
         sender=state["sender"],
         arrived=tuple(state["arrived"]),
         token=row["token"],
+        submission_id=state.get("submission_id"),
+        labels=state.get("labels"),
         queue_id=row["queue_id"],
         claimed_id=state["claimed_id"],
+        in_queue=row["wake_at"] is not None,
         trusted=state["trusted"],
         peer=tuple(state["peer"]) if state["peer"] else None,
         head=row["head"],
         recipients={name: _decode_recipient(*r) for name, r in state["recipients"].items()},
         requests={key: _decode_request(key, *r) for key, r in state["requests"].items()},
-        row=row["id"],
     )
 
 
 def _encode_recipient(recipient: Recipient) -> list[object]:
-    past = recipient.history
+    past, pause = recipient.history, recipient.pause
     history = past and [
-        past.first_attempt,
-        past.due,
-        past.not_before,
-        past.failures,
-        past.may_fall_back,
+        *(past.first_attempt, past.due, past.not_before),
+        *(past.failures, past.may_fall_back, past.last_attempt),
     ]
     return [
-        recipient.state,
-        history,
-        recipient.request,
-        recipient.dsn,
-        recipient.text,
-        recipient.told,
+        *(recipient.state, history, recipient.request),
+        *(recipient.dsn, recipient.text, recipient.reported_as),
+        pause and [pause.until, pause.count],
     ]
 
 
@@ -121,17 +122,23 @@ def _decode_recipient(
     request: str | None,
     dsn: str,
     text: str,
-    told: str | None,
+    reported_as: str | None,
+    pause: list[Any] | None = None,
 ) -> Recipient:
-    return Recipient(State(state), History(*history) if history else None, request, dsn, text, told)
+    past, paused = History(*history) if history else None, Pause(*pause) if pause else None
+    return Recipient(State(state), past, request, dsn, text, reported_as, paused)
 
 
 def _encode_request(request: Request) -> list[object]:
     framing = request.framing
-    return [framing.boundary, framing.envelope.decode(), request.recipients, request.unsure_at]
+    return [framing.boundary, framing.envelope.decode(), request.recipients, request.in_doubt_at]
 
 
 def _decode_request(
-    key: str, boundary: str, envelope: str, recipients: list[str], unsure_at: str | None
+    key: str, boundary: str, envelope: str, recipients: list[str], in_doubt_at: str | None
 ) -> Request:
-    return Request(key, Framing(boundary, envelope.encode()), tuple(recipients), unsure_at)
+    return Request(key, Framing(boundary, envelope.encode()), tuple(recipients), in_doubt_at)
+
+
+def counts(connection: sqlite3.Connection) -> list[sqlite3.Row]:
+    return connection.execute("SELECT path, domain, recipients FROM counts").fetchall()

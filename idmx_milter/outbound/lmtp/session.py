@@ -5,9 +5,12 @@ import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from idmx_milter.outbound.delivery.engine import Engine
-from idmx_milter.outbound.delivery.state import Delivery, Recipient, State
+from idmx_milter.outbound.delivery.dispatcher import Dispatcher
+from idmx_milter.outbound.delivery.runner import Report
+from idmx_milter.outbound.delivery.state import State
+from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.lmtp.parser import (
     Command,
     Data,
@@ -17,8 +20,8 @@ from idmx_milter.outbound.lmtp.parser import (
     parse_xforward,
 )
 from idmx_milter.outbound.message.content import MessageContent
-from idmx_milter.outbound.message.identity import read_trace
 from idmx_milter.outbound.message.mail import Address, Mail
+from idmx_milter.postfix.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.spool import CHUNK
@@ -29,7 +32,7 @@ PATIENCE = 30  # then Postfix gets its lmtp process back, and the attempt goes o
 TOKEN = re.compile(r"\[idmx:([0-9a-f]{16})\]")
 
 # No DSN: Postfix then reports on a relayed message itself.
-_EXTENSIONS = ("PIPELINING", "8BITMIME", "SMTPUTF8", "ENHANCEDSTATUSCODES", "XFORWARD ADDR IDENT")
+_EXTENSIONS = ("PIPELINING", "8BITMIME", "SMTPUTF8", "ENHANCEDSTATUSCODES", "XFORWARD HELO IDENT")
 _CODES = {State.ACCEPTED: 250, State.HANDED_OVER: 250, State.REJECTED: 550}
 _OK = "250 2.0.0 Ok"
 
@@ -46,9 +49,18 @@ class _Transaction:
 
 class LmtpSession:
     def __init__(
-        self, engine: Engine, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        dispatcher: Dispatcher,
+        watcher: SnapshotWatcher,
+        faults: LocalFaults,
+        spool_directory: Path,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
-        self._engine = engine
+        self._dispatcher = dispatcher
+        self._watcher = watcher
+        self._faults = faults
+        self._spool_directory = spool_directory
         self._reader = reader
         self._writer = writer
         self._parser = LmtpParser()
@@ -126,7 +138,7 @@ class LmtpSession:
 
     def _begin(self, sender: str, parameters: list[str]) -> None:
         kept = tuple(p for p in parameters if p.upper().startswith(("BODY=", "SMTPUTF8")))
-        content = MessageContent(self._engine.config.outbound_dir)
+        content = MessageContent(self._spool_directory)
         address = Address.parse(sender) if sender else None
         self._transaction = _Transaction(address, kept, self._forwarded, content)
         self._forwarded = {}
@@ -144,43 +156,35 @@ class LmtpSession:
             return
         self._transaction = None
         if transaction.failure:
-            text = self._engine.local_fault(
-                transaction.forwarded.get("IDENT", ""), transaction.failure
-            )
+            text = self._faults.report(transaction.forwarded.get("IDENT", ""), transaction.failure)
             self._reply("\r\n".join([f"452 4.3.1 {text}"] * len(transaction.recipients)))
         else:
             await self._deliver(transaction)
 
     async def _deliver(self, transaction: _Transaction) -> None:
-        engine, mail = self._engine, self._mail(transaction)
+        mail = Mail.read(
+            transaction.sender,
+            transaction.content,
+            self._watcher.snapshot,
+            submission_id=sanitize(transaction.forwarded.get("IDENT", ""), 40),
+            queued=True,
+            helo=transaction.forwarded.get("HELO", ""),
+            parameters=transaction.parameters,
+        )
         by_domain: dict[Domain, list[Address]] = defaultdict(list)
         for domain, address in transaction.recipients:
             by_domain[domain].append(address)
-        reports = await engine.deliver_all(mail, by_domain, PATIENCE, self._postfix_listens)
+        reports = await self._dispatcher.deliver(mail, by_domain, PATIENCE, self._postfix_listens)
         for domain, address in transaction.recipients:
-            report = reports[domain]
-            self._reply(_reply_for(report.recipients[address.name], report.delivery))
+            self._reply(_reply_for(reports[domain], address))
         if self._flush() and self._postfix_listens():
             for report in reports.values():
-                engine.confirm(mail, report, list(report.recipients))
-
-    def _mail(self, transaction: _Transaction) -> Mail:
-        snapshot, content = self._engine.discovery.watcher.snapshot, transaction.content
-        content.finish()
-        client = transaction.forwarded.get("ADDR")
-        return Mail(
-            sender=transaction.sender,
-            content=content,
-            trace=read_trace(content.fields(), snapshot.hostnames, snapshot.postfix_uid),
-            queued=True,
-            forwarded_client=client.lower().removeprefix("ipv6:") if client else None,
-            forwarded_id=sanitize(transaction.forwarded.get("IDENT", ""), 40),
-            parameters=transaction.parameters,
-        )
+                self._dispatcher.confirm(mail, report, list(report.recipients))
 
 
-def _reply_for(recipient: Recipient, delivery: Delivery | None) -> str:
+def _reply_for(report: Report, address: Address) -> str:
+    recipient = report.recipients[address.name]
     code = _CODES.get(recipient.state, 451)
     # The token lets `postqueue -j` lead from a queued message to its ledger entry.
-    mark = f" [idmx:{delivery.token}]" if delivery and code == 451 else ""
+    mark = f" [idmx:{report.entry.delivery.token}]" if report.entry and code == 451 else ""
     return f"{code} {code // 100}{recipient.dsn[1:]} {sanitize(recipient.text, 470)}{mark}"

@@ -20,6 +20,7 @@ class MessageContent:
         self.head_too_long = False  # then all of the message is in `body`
         self.body = Spool(spool_directory)
         self.body_sha256 = b""
+        self._fields: list[bytes] = []
         self._hash = hashlib.sha256()
         self._unsplit: bytearray | None = bytearray(b"\r\n")  # so that an empty head is found
 
@@ -45,10 +46,11 @@ class MessageContent:
         if self._unsplit is not None:
             self.head, self._unsplit = bytes(self._unsplit[2:]), None
         self.body_sha256 = self._hash.digest()
+        self._fields = [field for field in _FIELD_START.split(self.head) if field]
 
     def fields(self) -> list[bytes]:
         """Still folded, without their final line end."""
-        return [field for field in _FIELD_START.split(self.head) if field]
+        return self._fields
 
     def chunks(self) -> Iterator[bytes]:
         yield self.head

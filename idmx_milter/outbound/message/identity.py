@@ -1,76 +1,74 @@
-"""What the Received fields tell of a message's way through this host."""
+"""How a message is known again: after the milter, in each retry and after `postsuper -r`.
 
+Postfix does not tell a transport which queue file it brings. There are two clues. XFORWARD IDENT
+names the submission, but is absent for `sendmail` mail and may be from before a filter. The top
+Received field names the queue file, unless a header check has removed it; then the top one is the
+client's own text. Any lower one may be, since people send old messages again.
+"""
+
+import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from idmx_milter.postfix import names
-from idmx_milter.protocol.response import parse_date
+from idmx_milter.outbound.message.content import MessageContent
+from idmx_milter.outbound.message.trace import Trace, is_received
 
-# Postfix starts a line with "by", and allows no space or parenthesis in a HELO name.
-# In front of a proxy filter it has no queue ID to name.
-_STAMP = re.compile(
-    r"(?:\AReceived: |\n\t)by (?P<host>\S+) \([^(),\n]*+(?:, from userid (?P<user>[0-9]{1,10}))?\)"
-    r"(?: with (?P<protocol>[^\s;]++))?(?:\s++id (?P<queue_id>[0-9A-Za-z]+))?"
-)
-_CLIENT = re.compile(r"Received: from (?P<helo>\S+)(?: \(\S+ \[(?:IPv6:)?(?P<address>[^\]\s]+)\])?")
-_BY_IDMX = re.compile(r"\swith\s{1,100}IDMX\s")
-_VERIFIED = re.compile(rb"(?is)authentication-results:.*\bidmx=pass")
-_DELIVERED = re.compile(rb"(?i)(?:delivered-to|x-original-to|x-sieve-redirected-from):")
+_LABEL = re.compile(rb"(?i)(?:message-id|date|resent-[a-z-]+):")
 
 
 @dataclass(frozen=True, slots=True)
-class Hop:
-    """One Received field that this Postfix wrote."""
+class Handle:
+    """One name under which the ledger may have the message."""
 
-    queue_id: str
-    arrived: float
-    client: str | None = None  # its address, empty if unreadable; None for local mail
-    authenticated: bool = False
-    requeued: bool = False  # by `postsuper -r`
-    fell_back: bool = False  # it came through the fallback smtpd
+    fingerprint: bytes
+    arrived: float | None = None  # the date of the Received field that gave the name, if one did
+    proven: bool = False  # Postfix wrote that field for this very message
+    refiltered: bool = False  # from before `postsuper -r` and a filter, which submits it anew
 
 
 @dataclass(frozen=True, slots=True)
-class Trace:
-    hops: tuple[Hop, ...]  # those with a queue ID, the newest first
-    came_by_idmx: bool
-    was_delivered: bool  # to a mailbox or a command, which has sent it on
-    anonymous_clients: tuple[str, ...]  # of every hop without a login
+class Identity:
+    handles: tuple[Handle, ...]  # a message that is new to the ledger is stored under the first
+    queue_id: str  # the best guess; empty if there is none
+    queue_ids: frozenset[str]  # that one, and those that it had when it was requeued
+    submission_id: str  # XFORWARD IDENT
+    labels: str  # a digest of the fields by which authors tell their messages apart
 
     @property
-    def origin(self) -> Hop | None:
-        """The hop that names the message for good: `postsuper -r` only adds newer ones."""
-        below = max((n + 1 for n, hop in enumerate(self.hops) if hop.requeued), default=0)
-        return self.hops[below] if below < len(self.hops) else None
+    def may_have_twins(self) -> bool:
+        """Whether an identical second message could not be told from this one."""
+        return not (self.submission_id or self.handles[0].proven)
 
 
-def is_received(field: bytes) -> bool:
-    return field[:9].lower() == b"received:"
+def identify(
+    sender: str, content: MessageContent, trace: Trace, submission_id: str, keeps_received: bool
+) -> Identity:
+    """`keeps_received` says that no header check can remove Postfix's Received field."""
+    fields = content.fields()
+
+    def fingerprint(*marks: bytes) -> bytes:
+        parts = [content.body_sha256, sender.encode(errors="surrogateescape"), *marks]
+        return hashlib.sha256(b"\r\n".join(parts)).digest()
+
+    def handles() -> Iterator[Handle]:
+        hops, named = trace.hops, [*trace.hops[:1], *trace.before_requeueing]
+        for hop in named:
+            only_requeued = sum(above.requeued for above in hops if above.depth < hop.depth)
+            direct = only_requeued == hop.depth
+            proven = hop.queue_id == submission_id or (direct and keeps_received)
+            refiltered = not direct and hop is not hops[0]
+            yield Handle(fingerprint(hop.queue_id.encode()), hop.arrived, proven, refiltered)
+        if not (hops and hops[0].queue_id == submission_id):
+            yield Handle(fingerprint(b"", *(field for field in fields if not is_received(field))))
+            if submission_id:  # as the milter knew it
+                yield Handle(fingerprint(submission_id.encode()))
+
+    queue_id = trace.hops[0].queue_id if trace.hops else submission_id
+    queue_ids = frozenset([queue_id, *(hop.queue_id for hop in trace.before_requeueing)])
+    return Identity(tuple(handles()), queue_id, queue_ids, submission_id, _labels(fields))
 
 
-def read_trace(fields: Sequence[bytes], hostnames: Collection[str], postfix_uid: int) -> Trace:
-    received = [field.decode("latin-1") for field in fields if is_received(field)]
-    hops = list(filter(None, (_hop(field, hostnames, postfix_uid) for field in received)))
-    clients = (hop.client for hop in hops if hop.client is not None and not hop.authenticated)
-    return Trace(
-        hops=tuple(hop for hop in hops if hop.queue_id),
-        came_by_idmx=any(map(_BY_IDMX.search, received)) or any(map(_VERIFIED.match, fields)),
-        was_delivered=any(map(_DELIVERED.match, fields)),
-        anonymous_clients=tuple(dict.fromkeys(clients)),
-    )
-
-
-def _hop(field: str, hostnames: Collection[str], postfix_uid: int) -> Hop | None:
-    stamp = _STAMP.search(field)
-    if not stamp or stamp["host"] not in hostnames:
-        return None
-    client = _CLIENT.match(field)
-    return Hop(
-        queue_id=stamp["queue_id"] or "",
-        arrived=parse_date(field.rpartition(";")[2]) or 0,
-        client=(client["address"] or "") if client else None,
-        authenticated=(stamp["protocol"] or "").endswith(("SMTPA", "SMTPSA")),  # RFC 3848
-        requeued=stamp["user"] == str(postfix_uid),
-        fell_back=bool(client and client["helo"] == names.FALLBACK_SMTPD),
-    )
+def _labels(fields: Sequence[bytes]) -> str:
+    words = b"".join(filter(_LABEL.match, fields)).split()  # a filter may fold them anew
+    return hashlib.sha256(b"".join(words)).hexdigest()[:16]

@@ -1,11 +1,13 @@
-"""A message as either smtpd hands it to the engine."""
+"""A message as the milter or the transport hands it over for delivery."""
 
-import hashlib
 from dataclasses import dataclass
-from functools import cached_property
 
 from idmx_milter.outbound.message.content import MessageContent
-from idmx_milter.outbound.message.identity import Trace, is_received
+from idmx_milter.outbound.message.identity import Identity, identify
+from idmx_milter.outbound.message.trace import Trace, read_trace
+from idmx_milter.postfix import names
+from idmx_milter.postfix.header_checks import keeps_received
+from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain, typed_domain
 from idmx_milter.protocol.mailbox import Mailbox
 
@@ -43,28 +45,40 @@ def domain_of(address: str) -> Domain | None:
         return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Mail:
     sender: Address | None
     content: MessageContent
     trace: Trace
+    identity: Identity
     queued: bool  # False at the milter, where Postfix has not yet accepted it
-    forwarded_client: str | None = None  # XFORWARD ADDR
-    forwarded_id: str = ""  # XFORWARD IDENT: absent for local mail, stale after a filter
-    parameters: tuple[str, ...] = ()  # of MAIL FROM, for the fallback
+    has_fallen_back: bool  # it is the copy for SMTP, which `postsuper -r` has routed anew
+    parameters: tuple[str, ...]  # of MAIL FROM, for the fallback
+
+    @classmethod
+    def read(
+        cls,
+        sender: Address | None,
+        content: MessageContent,
+        postfix: PostfixSnapshot,
+        *,
+        submission_id: str,
+        queued: bool,
+        helo: str = "",
+        parameters: tuple[str, ...] = (),
+    ) -> "Mail":
+        content.finish()
+        trace, name = (
+            read_trace(content.fields(), postfix.postfix_uid),
+            sender.name if sender else "",
+        )
+        identity = identify(name, content, trace, submission_id, keeps_received(postfix))
+        # The HELO name outlives a header check, and the Received field a filter.
+        fell_back = helo == names.FALLBACK_SMTPD or any(
+            hop.fell_back for hop in trace.before_requeueing
+        )
+        return cls(sender, content, trace, identity, queued, fell_back, parameters)
 
     @property
-    def queue_id(self) -> str:
-        """The best guess; empty if there is none."""
-        return self.trace.hops[0].queue_id if self.trace.hops else self.forwarded_id
-
-    @cached_property
-    def fingerprint(self) -> bytes:
-        """The same at both doors, in every retry and after `postsuper -r`."""
-        sender = self.sender.name if self.sender else ""
-        if origin := self.trace.origin:
-            marks = [origin.queue_id.encode()]
-        else:  # the operator strips Received, so only the other fields tell messages apart
-            marks = [b"", *(field for field in self.content.fields() if not is_received(field))]
-        parts = [self.content.body_sha256, sender.encode(errors="surrogateescape"), *marks]
-        return hashlib.sha256(b"\r\n".join(parts)).digest()
+    def forwarded_id(self) -> str:
+        return self.identity.submission_id

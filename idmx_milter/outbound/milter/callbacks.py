@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 
 import milter
 
-from idmx_milter.outbound.delivery.engine import Engine
+from idmx_milter.outbound.counts import Counts, MailPath
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.mail import domain_of
-from idmx_milter.outbound.milter import direct, prefetch
+from idmx_milter.outbound.milter.direct import PATIENCE, DirectDelivery
+from idmx_milter.outbound.milter.prefetch import DISCOVERY_WAIT, RoutePrefetch
 from idmx_milter.outbound.milter.submission import SmtpPath, Submission, Target
+from idmx_milter.outbound.milter.triage import MilterSnapshot, triage
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.errors import OperatorError
 
@@ -59,11 +61,18 @@ class _SmtpClient:
 class Milter:
     """Whatever goes wrong here, Postfix keeps the message."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(
+        self,
+        snapshot: Callable[[], MilterSnapshot],
+        prefetch: RoutePrefetch,
+        direct: DirectDelivery,
+        counts: Counts,
+    ) -> None:
+        self._snapshot = snapshot
+        self._prefetch = prefetch
+        self._direct = direct
+        self._counts = counts
         self._loop = asyncio.get_running_loop()
-        self._direct = direct.DirectDelivery(engine)
-        self.scout = prefetch.RoutePrefetch(engine)
         self.accepting = True
 
     def start(self, socket: Path, ended: Callable[[], None]) -> None:
@@ -107,27 +116,15 @@ class Milter:
 
     def _envfrom(self, context: Context, *arguments: bytes) -> int:
         connection: _SmtpClient = context.getpriv()
-        connection.submission = self._submission(context, connection, _path(arguments))
-        return int(milter.NOREPLY)
-
-    def _submission(
-        self, context: Context, connection: _SmtpClient, sender: SmtpPath
-    ) -> Submission | None:
-        """None for mail that is not ours to look at."""
-        config = self._engine.config
-        if not self.accepting or config.outbound.rollout.mode == "off":
-            return None
         # For `sendmail` mail Postfix makes up a client at port 0, and resolves no address.
         local = connection.client_port == 0 and not context.getsymval("{mail_mailer}")
-        authenticated = bool(context.getsymval("{auth_type}"))
-        if not (local or authenticated):
-            networks = self._engine.discovery.watcher.snapshot.networks
-            if networks.needs_lookups and domain_of(sender.bare) not in config.signing:
-                return None  # spam is not worth a postmap
-            if not networks.trusts(connection.client):
-                return None
-        client = None if local else connection.client
-        return Submission(sender, client, connection.server_port, authenticated)
+        connection.submission = Submission(
+            _path(arguments),
+            None if local else connection.client,
+            connection.server_port,
+            authenticated=bool(context.getsymval("{auth_type}")),
+        )
+        return int(milter.NOREPLY)
 
     def _envrcpt(self, context: Context, *arguments: bytes) -> int:
         if submission := context.getpriv().submission:
@@ -137,27 +134,20 @@ class Milter:
 
     def _data(self, context: Context) -> int:
         submission: Submission | None = context.getpriv().submission
-        if submission is None:
+        known = self._snapshot()
+        if submission is None or not self.accepting or known.config.outbound.rollout.mode == "off":
             return int(milter.ACCEPT)
         submission.queue_id = context.getsymval("i") or ""
-        looking = any(map(self.scout.must_look_up, submission.targets))
-        planning = not self._direct.plan_at_once(submission)
-        if not looking:
-            self.scout.count_smtp(submission, set())
-        if looking or planning:
-            self._wait(self._prepare(submission, looking, planning), prefetch.DISCOVERY_WAIT + 1)
-        if not submission.direct:
+        verdict = triage(submission, known)
+        if verdict.look_up:
+            self._wait(self._prefetch.prepare(submission, verdict), DISCOVERY_WAIT + 1)
+        else:
+            self._counts.add(MailPath.SMTP, len(verdict.remote))
+        if not verdict.collect:
             return int(milter.ACCEPT)  # its body need not pass through here
-        submission.content = MessageContent(self._engine.config.outbound_dir)
-        hostname = self._engine.discovery.watcher.snapshot.settings["myhostname"]
-        submission.content.feed(submission.received_field(hostname))
+        submission.content = MessageContent(known.config.outbound_dir)
+        submission.content.feed(submission.received_field(known.postfix.settings["myhostname"]))
         return int(milter.CONTINUE)
-
-    async def _prepare(self, submission: Submission, looking: bool, planning: bool) -> None:
-        if looking:
-            await self.scout.prepare(submission)
-        if planning:
-            await self._direct.plan(submission)
 
     def _header(self, context: Context, name: str, value: bytes) -> int:
         return self._body(context, b"%s:%s\r\n" % (name.encode(), value.replace(b"\n", b"\r\n")))
@@ -175,7 +165,9 @@ class Milter:
         submission, connection.submission = connection.submission, None
         if submission is None or not self.accepting:
             return int(milter.ACCEPT)
-        result = self._wait(self._direct.deliver(submission), direct.PATIENCE + 2)
+        result = self._wait(self._direct.deliver(submission), PATIENCE + 2)
+        if result is None:
+            return int(milter.ACCEPT)
         try:
             for path in dict.fromkeys(path.written for path in result.delivered):
                 context.delrcpt(path)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from email.utils import formatdate
 
 from idmx_milter.outbound.message.content import MessageContent
-from idmx_milter.outbound.message.mail import Address
 from idmx_milter.protocol.domain import Domain
 
 # Postfix neither rewrites such an address nor fails to remove it.
@@ -50,15 +49,13 @@ class Submission:
     arrived: float = field(default_factory=time.time)
     queue_id: str = ""
     targets: list[Target] = field(default_factory=list)
-    # What the milter will deliver itself: each address, with every spelling of it.
-    direct: dict[Address, list[SmtpPath]] = field(default_factory=dict)
     content: MessageContent | None = None
 
     def received_field(self, hostname: str) -> bytes:
-        """In place of Postfix's own, which no milter sees."""
+        """In place of Postfix's own, which no milter sees, and never dated earlier."""
         literal = f"IPv6:{self.client}" if ":" in (self.client or "") else self.client
         return (
             f"Received: from [{literal}] (unknown [{literal}])\r\n"
             f"\tby {hostname} (postfix-idmx) with ESMTP{'A' if self.authenticated else ''}"
-            f" id {self.queue_id};\r\n\t{formatdate(self.arrived, localtime=True)}\r\n"
+            f" id {self.queue_id};\r\n\t{formatdate(localtime=True)}\r\n"
         ).encode()

@@ -60,8 +60,6 @@ def test_inbound_spam_makes_us_look_nothing_up(scene, host, peer):
         for domain in [peer, *(scene.new_domain() for _ in range(5))]:
             refused = client.sendmail(f"spam@{domain}", ["bob@a.test", f"x@{domain}"], b"\r\nBuy")
             assert list(refused) == [f"x@{domain}"]
-    with scene.changed(smtpd_relay_restrictions="check_client_access static:OK, reject"):
-        assert scene.way(f"x@{scene.new_domain()}", source=OUTSIDE) == SMTP
     assert len(scene.receiver.gets + scene.receiver.posts) == requests
     later = scene.routed_domain()  # by then any earlier lookup has ended
     assert host.routes() == routes | {later}

@@ -25,7 +25,7 @@ def test_off_sends_everything_by_smtp_and_on_brings_the_routes_back(scene, host,
         assert scene.way(f"bob@{scene.new_domain()}") == SMTP
         wait_for(lambda: not host.routes(), "all routes to go")
     scene.wait_for_route(peer)
-    assert scene.way(f"carol@{peer}") == MILTER
+    scene.wait_for_way(peer, MILTER)
 
 
 def test_observe_sends_by_smtp_and_records_what_would_have_gone_over_idmx(scene, host, peer):

@@ -17,7 +17,7 @@ def sender(lab):
 
 
 @pytest.fixture(params=["milter", "transport"])
-def door(request, sender):
+def way_out(request, sender):
     direct = "auto" if request.param == "milter" else "off"
     if sender.config["outbound"].get("direct") != direct:
         sender.configure(outbound={"direct": direct})

@@ -23,7 +23,7 @@ from tests.lab.answers import (
     results,
 )
 
-SENDERS = {"milter": "auto", "transport": "off"}
+WAYS_OUT = {"milter": "auto", "transport": "off"}
 IDMX, SMTP, EXPIRED = "idmx", "smtp", "5.4.7"
 SAME, NEW = "the same key and bytes", "a new key"
 LONG_AGO = {"date": "Thu, 01 Jan 2026 00:00:00 GMT"}
@@ -140,19 +140,19 @@ def sent(lab, mx):
         True: lab.host("hasty.test", sends=True, config={"testing": short}),
     }
     sent = {}
-    for door, direct in SENDERS.items():
+    for way_out, direct in WAYS_OUT.items():
         for name, case in CASES.items():
             options = dict(case.options)
             if other := options.pop("certificate", None):
                 options["certificate"] = lab.ca.issue(lab.directory / other, other)
             receiver = lab.receiver(
-                f"{name}.{door}.test", *case.answers, mx=mx, publish=False, **options
+                f"{name}.{way_out}.test", *case.answers, mx=mx, publish=False, **options
             )
-            sent[name, door] = Sent(senders[case.runs_out], receiver, new_tag())
+            sent[name, way_out] = Sent(senders[case.runs_out], receiver, new_tag())
         lab.dns.publish()
         for sender in senders.values():
             sender.configure(outbound={"direct": direct})
-            own = [s for (_, d), s in sent.items() if d == door and s.sender is sender]
+            own = [s for (_, d), s in sent.items() if d == way_out and s.sender is sender]
             sender.cli("discover", *(message.receiver.domain for message in own))
             for message in own:
                 submit(message)
@@ -167,12 +167,12 @@ def submit(message):
         message.refusal = b"%d %s" % (error.smtp_code, error.smtp_error)
 
 
-@pytest.mark.parametrize("door", SENDERS)
+@pytest.mark.parametrize("way_out", WAYS_OUT)
 @pytest.mark.parametrize("name", CASES)
-def test_answer(sent, mx, name, door):
-    case, message = CASES[name], sent[name, door]
+def test_answer(sent, mx, name, way_out):
+    case, message = CASES[name], sent[name, way_out]
     sender, posts = message.sender, message.receiver.posts
-    if door == "milter" and case.end not in (IDMX, SMTP, EXPIRED):
+    if way_out == "milter" and case.end not in (IDMX, SMTP, EXPIRED):
         assert message.refusal.startswith(f"550 {case.end} ".encode())
     else:
         wait_for(lambda: sender.log_lines(f"{message.queue_id}: removed"), "the end", timeout=60)
@@ -191,4 +191,4 @@ def test_answer(sent, mx, name, door):
     elif case.repeats == NEW:
         assert len({post.key for post in posts}) == len(posts)
     if posts:
-        assert (b"(postfix-idmx)" in posts[0].message) == (door == "milter")
+        assert (b"(postfix-idmx)" in posts[0].message) == (way_out == "milter")

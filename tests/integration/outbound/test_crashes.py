@@ -2,19 +2,16 @@
 
 import shutil
 import signal
+import smtplib
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.integration.outbound.helpers import one_request
 from tests.lab import compose, new_tag, wait_for
 from tests.lab.answers import accept, after, capabilities, hang, hang_up, problem
-
-
-def one_request(receiver):
-    """A receiver delivers once however often it sees this."""
-    return len({(post.key, bytes(post.body)) for post in receiver.posts}) == 1
 
 
 def sending_in_background(sender, receiver, pool):
@@ -32,7 +29,7 @@ def restart(daemon):
     daemon.start()
 
 
-def test_killed_before_the_post(sender, routed, mx, door, pool):
+def test_killed_before_the_post(sender, routed, mx, way_out, pool):
     receiver = routed(capabilities=capabilities({"cache-control": "no-store"}))
     receiver.capabilities, fetched = hang, len(receiver.gets)
     tag = sending_in_background(sender, receiver, pool)
@@ -45,7 +42,7 @@ def test_killed_before_the_post(sender, routed, mx, door, pool):
     assert not mx.mail(tag)
 
 
-def test_killed_during_the_post(sender, routed, mx, door, pool):
+def test_killed_during_the_post(sender, routed, mx, way_out, pool):
     receiver = routed(hang, accept)
     tag = sending_in_background(sender, receiver, pool)
     wait_for(lambda: receiver.posts and receiver.posts[0].complete.is_set())
@@ -53,11 +50,11 @@ def test_killed_during_the_post(sender, routed, mx, door, pool):
     tag = tag.result()
     sender.drain()
     assert len(receiver.posts) == 2
-    assert one_request(receiver)
+    assert one_request(receiver.posts)
     assert not mx.mail(tag)
 
 
-def test_killed_after_the_receivers_200(sender, routed, mx, door, pool):
+def test_killed_after_the_receivers_200(sender, routed, mx, way_out, pool):
     answered = threading.Event()
 
     async def accept_unheard(exchange):
@@ -72,7 +69,7 @@ def test_killed_after_the_receivers_200(sender, routed, mx, door, pool):
     restart(sender.milter)
     tag = tag.result()
     sender.drain()
-    assert one_request(receiver)
+    assert one_request(receiver.posts)
     assert len(sender.log_lines(f"bob@{receiver.domain}", "status=sent")) == 1
     assert not mx.mail(tag)
 
@@ -92,16 +89,16 @@ def test_a_request_in_doubt_is_repeated_before_it_falls_back(sender, routed, mx)
 
 def test_killed_during_the_hand_over_to_smtp(sender, routed, mx):
     receiver = routed(problem(404, "unsupported_version", versions=["v2"]), accept)
-    door = sender.queue_dir / "public/idmx-fallback"
-    real = door.rename(door.with_name("real"))
+    smtpd = sender.queue_dir / "public/idmx-fallback"
+    real = smtpd.rename(smtpd.with_name("real"))
     with socket.socket(socket.AF_UNIX) as mute:
-        mute.bind(str(door))
+        mute.bind(str(smtpd))
         mute.listen()
         mute.settimeout(30)
         tag = sender.send(f"bob@{receiver.domain}")
         with mute.accept()[0]:
             sender.milter.kill()
-    real.replace(door)
+    real.replace(smtpd)
     sender.milter.start()
     sender.drain()
     assert len(mx.wait_for_mail(tag)) == 1
@@ -159,6 +156,23 @@ def test_stopping_lets_a_delivery_finish(sender, routed):
     assert len(receiver.posts) == 1
 
 
+def test_no_delivery_starts_while_it_is_stopping(sender, routed):
+    release = threading.Event()
+    receiver = routed(after(release))
+    sender.send(f"bob@{receiver.domain}", by="sendmail")
+    wait_for(lambda: receiver.posts)
+    lmtp = smtplib.LMTP(str(sender.queue_dir / "idmx/lmtp"))
+    sender.milter.signal(signal.SIGTERM)
+    wait_for(lambda: sender.milter.output().endswith("stopping\n"))
+    with pytest.raises(smtplib.SMTPDataError, match=r"451.*is stopping"):
+        lmtp.sendmail("alice@a.test", f"carol@{receiver.domain}", b"\r\n")
+    release.set()
+    assert sender.milter.popen.wait(30) == 0
+    sender.drain()
+    sender.milter.start()
+    assert len(receiver.posts) == 1
+
+
 @pytest.mark.parametrize("damage", ["deleted", "garbage"])
 def test_the_cache_is_not_needed(sender, routed, mx, damage):
     receiver = routed(hang_up)
@@ -174,7 +188,7 @@ def test_the_cache_is_not_needed(sender, routed, mx, damage):
         sender.milter.start()
     receiver.answers = [accept]
     sender.drain()
-    assert one_request(receiver)
+    assert one_request(receiver.posts)
     assert not mx.mail(tag)
     wait_for(lambda: (cache / "cache.db").exists())
     assert (cache / "cache.db").read_bytes().startswith(b"SQLite")

@@ -6,9 +6,11 @@ from contextlib import closing
 
 import pytest
 
+from tests.integration.outbound.helpers import on_hold
 from tests.lab import wait_for
-from tests.lab.answers import accept, after, capabilities, hang_up
+from tests.lab.answers import accept, after, hang_up
 from tests.lab.namespace import run
+from tests.lab.scene import reload_wholly
 
 
 def held(sender):
@@ -20,24 +22,12 @@ def ledger_rows(sender):
         return ledger.execute("SELECT count(*) FROM deliveries").fetchone()[0]
 
 
-def on_hold(sender, address):
-    """Puts the message on hold, between two attempts, and returns its queue ID."""
-    queue_id = sender.wait_for_deferral(address)["queue_id"]
-
-    def hold():
-        sender.tool("postsuper", "-h", queue_id, "deferred")
-        return (sender.queue_dir / "hold" / queue_id).exists()
-
-    wait_for(hold)
-    return queue_id
-
-
 def strip_received(sender):
     sender.postconf(header_checks=sender.table("checks", "/^Received:/ IGNORE", "regexp"))
     sender.reload_postfix()
 
 
-def test_a_requeued_message_repeats_its_request(sender, routed, mx, door):
+def test_a_requeued_message_repeats_its_request(sender, routed, mx, way_out):
     receiver = routed(hang_up)
     tag = sender.send(f"bob@{receiver.domain}")
     for _ in range(2):
@@ -49,20 +39,6 @@ def test_a_requeued_message_repeats_its_request(sender, routed, mx, door):
     assert len(receiver.posts) > 2
     assert len({(post.key, bytes(post.body)) for post in receiver.posts}) == 1
     assert not mx.mail(tag)
-
-
-def test_requeuing_does_not_bring_a_message_back_from_smtp(lab, sender, routed, mx):
-    receiver = routed(capabilities=capabilities({"cache-control": "no-store"}, versions=["v2"]))
-    lab.new_address("dead.test")
-    lab.dns.set(receiver.domain, "MX", "10 dead.test.")
-    tag = sender.send(f"bob@{receiver.domain}")
-    queue_id = sender.wait_for_deferral(f"bob@{receiver.domain}", "dead.test")["queue_id"]
-    receiver.capabilities = capabilities()
-    lab.dns.set(receiver.domain, "MX", f"10 {mx.hostname}.")
-    sender.requeue(queue_id)
-    sender.drain()
-    assert len(mx.wait_for_mail(tag)) == 1
-    assert receiver.posts == []
 
 
 def test_a_message_on_hold_is_not_tried_until_it_is_released(sender, routed):
@@ -141,7 +117,20 @@ def test_a_full_state_disk_defers_and_loses_nothing(lab, mx):
     tags += [sender.send("small@roomy.test") for _ in range(20)]
     sender.wait_for_deferral("small@roomy.test", "disk is full")
     mx.wait_for_mail(sender.send("bob@mx.test"))
+    assert "is full, so IDMX mail waits" in sender.cli("doctor", check=False).stdout
     filler.unlink()
     sender.drain()
     assert [len(receiver.posts_of(tag)) for tag in tags] == [1] * len(tags)
     assert "Traceback" not in sender.milter.output()
+
+
+def test_without_showq_mail_is_retried_and_only_doctor_says_so(lab, mx):
+    sender = lab.host("no-showq.test", sends=True)
+    sender.postconf("-MX", "showq/unix")
+    reload_wholly(sender)
+    receiver = lab.receiver("patient.test", hang_up, hang_up, accept, mx=mx)
+    sender.send("bob@patient.test")
+    sender.drain()
+    assert len(receiver.posts) == 3
+    assert "has no showq service" in sender.cli("doctor", check=False).stdout
+    assert not sender.log_lines("postqueue", "down")

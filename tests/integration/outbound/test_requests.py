@@ -30,7 +30,7 @@ def delivered(sender, address):
     return sender.log_lines(f"to=<{address}>", "status=sent")
 
 
-def test_deferred_recipients_go_again_alone_under_a_new_key(sender, routed, door):
+def test_deferred_recipients_go_again_alone_under_a_new_key(sender, routed, way_out):
     def mixed(to):
         verdicts = [
             ("accepted",),
@@ -84,7 +84,7 @@ def test_the_transport_recognises_whatever_the_milter_has_tried(sender, routed):
     assert list(requests.values()) == [2] * len(messages)
 
 
-def test_short_results_repeat_the_request_for_the_rest(sender, routed, door):
+def test_short_results_repeat_the_request_for_the_rest(sender, routed, way_out):
     receiver = routed(results(lambda to: [result(to[0])]), accept)
     a, b = (f"{user}@{receiver.domain}" for user in "ab")
     sender.send([a, b])
@@ -95,7 +95,7 @@ def test_short_results_repeat_the_request_for_the_rest(sender, routed, door):
     assert [len(delivered(sender, address)) for address in (a, b)] == [1, 1]
 
 
-def test_recipients_over_the_limit_are_split(sender, routed, door):
+def test_recipients_over_the_limit_are_split(sender, routed, way_out):
     receiver = routed(capabilities=capabilities(max_recipients=100))
     recipients = [f"user{number}@{receiver.domain}" for number in range(230)]
     sender.send(recipients)
@@ -142,7 +142,7 @@ def test_the_receivers_wait_is_a_lower_bound_even_for_a_flush(sender, routed):
         assert second.at - first.at >= 3
 
 
-def test_a_flush_is_an_attempt_and_holding_is_not(sender, routed, door):
+def test_a_flush_is_an_attempt_and_holding_is_not(sender, routed, way_out):
     sender.configure(testing={"first_retry": "1h"})
     receiver = routed(problem(503, "temporary_failure"), accept)
     sender.send(f"bob@{receiver.domain}")
@@ -154,12 +154,12 @@ def test_a_flush_is_an_attempt_and_holding_is_not(sender, routed, door):
     assert len(receiver.posts) == 2
 
 
-def test_a_receivers_text_stays_text(sender, routed, door):
+def test_a_receivers_text_stays_text(sender, routed, way_out):
     detail = "100% %s full\r\n250 2.0.0 Ok\r\nX-Injected: yes \x1b[31m ü"
     refusal = {"type": PROBLEMS + "policy_rejected", "detail": detail, "request_id": "r-1\nfake"}
     receiver = routed(each("rejected", problem=refusal))
     expected = "100% %s full 250 2.0.0 Ok X-Injected: yes ?[31m ? (request r-1 fake)"
-    if door == "milter":
+    if way_out == "milter":
         with pytest.raises(smtplib.SMTPDataError) as refused:
             sender.send(f"bob@{receiver.domain}")
         assert refused.value.smtp_error.decode().endswith(expected)
@@ -215,7 +215,7 @@ def test_a_goaway_lets_requests_in_flight_finish(sender, routed, mx):
     assert not any(mx.mail(tag) for tag in tags)
 
 
-def test_mail_that_we_cannot_sign_goes_by_smtp_at_once(lab, sender, routed, mx, door):
+def test_mail_that_we_cannot_sign_goes_by_smtp_at_once(lab, sender, routed, mx, way_out):
     receiver = routed()
     tag = sender.send(f"bob@{receiver.domain}", sender="someone@forwarded.test")
     mx.wait_for_mail(tag)
@@ -234,7 +234,7 @@ def test_mail_that_we_cannot_sign_goes_by_smtp_at_once(lab, sender, routed, mx, 
     assert receiver.posts == []
 
 
-def test_identical_messages_are_each_delivered(sender, routed, door):
+def test_identical_messages_are_each_delivered(sender, routed, way_out):
     receiver = routed()
     for _ in range(3):
         sender.submit(f"bob@{receiver.domain}", b"Message-ID: <same@a.test>\r\n\r\nAgain.\r\n")

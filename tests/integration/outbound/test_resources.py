@@ -29,7 +29,7 @@ def submit_large(sender, address, mebibytes):
 
 
 @pytest.mark.parametrize("mebibytes", [25, 250])
-def test_memory_stays_flat(sender, routed, door, mebibytes):
+def test_memory_stays_flat(sender, routed, way_out, mebibytes):
     sender.postconf(message_size_limit=0, virtual_mailbox_limit=0, mailbox_size_limit=0)
     sender.reload_postfix()
     sizes = []

@@ -28,5 +28,5 @@ def test_only_a_validated_or_inside_target_is_used(targets, validated, used):
     decision = decide(
         "bank.test", announcement, peers, Ruling(Obstacle.TLS), CONFIG, lambda peer: False
     )
-    assert decision.choice is (Choice.IDMX if used else Choice.FORBIDDEN)
+    assert decision.choice is (Choice.IDMX if used else Choice.UNUSABLE)
     assert [peer.host for peer in decision.peers] == used

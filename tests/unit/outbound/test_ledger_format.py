@@ -1,6 +1,7 @@
 """What users have stored must open whole in every later release."""
 
 import asyncio
+import json
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +11,13 @@ import pytest
 from idmx_milter.discovery import store
 from idmx_milter.discovery.endpoint import Advertisement, Endpoint
 from idmx_milter.outbound.delivery import schema
-from idmx_milter.outbound.delivery.state import Recipient, State
+from idmx_milter.outbound.delivery.ledger import Ledger
+from idmx_milter.outbound.delivery.state import Pause, Recipient, State
+from idmx_milter.outbound.delivery.upload import RequestBody
+from idmx_milter.outbound.message.content import MessageContent
+from idmx_milter.outbound.message.identity import identify
+from idmx_milter.outbound.message.mail import Address, Mail
+from idmx_milter.outbound.message.trace import read_trace
 from idmx_milter.protocol.schedule import History
 from idmx_milter.runtime.database import Database, open_durable, open_read_only
 from idmx_milter.runtime.errors import OperatorError
@@ -31,7 +38,6 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path):
     with restored(tmp_path, "ledger-1.sql", schema.MIGRATIONS) as ledger:
         [delivery] = schema.unfinished(ledger)
         assert schema.holds_route(ledger, "example.net")
-        stored = ledger.execute("SELECT state FROM deliveries").fetchone()[0]
     assert (delivery.queue_id, delivery.head) == ("4B1C2D", b"Subject: x\r\n\r\n")
     assert delivery.recipients == {
         "bob@example.net": Recipient(
@@ -43,7 +49,42 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path):
     assert request.framing.head.startswith(
         b'--b1\r\nContent-Type: application/json\r\n\r\n{"from":null,'
     )
-    assert (request.recipients, request.unsure_at) == (("bob@example.net",), "idmx.example.net")
+    assert (request.recipients, request.in_doubt_at) == (("bob@example.net",), "idmx.example.net")
+
+
+@pytest.mark.parametrize("keeps_received", [True, False])
+def test_requests_that_format_1_left_open_keep_their_keys_and_bytes(tmp_path, keeps_received):
+    """Release 0.1.0 wrote the ledger and the requests. The messages are as Postfix queued them."""
+    captured = json.loads((FORMATS / "ledger-1-open.json").read_text())
+
+    async def repeat(ledger, message):
+        content, sender = MessageContent(tmp_path), Address.parse("alice@example.org")
+        content.feed(message["queued"].encode())
+        content.finish()
+        trace = read_trace(content.fields(), captured["postfix_uid"])
+        identity = identify(sender.name, content, trace, message["ident"], keeps_received)
+        mail = Mail(sender, content, trace, identity, True, False, ())
+        delivery = ledger.entry_for(mail, "example.net", [message["to"]]).delivery
+        [request] = delivery.requests.values()
+        assert (delivery.trusted, request.in_doubt_at) == (True, "idmx.example.net")
+        body = RequestBody(request.framing, delivery.head, content.body)
+        return request.key, (await body.digest_and_content(None))[1].decode()
+
+    async def repeat_all():
+        ledger = Ledger(Database(tmp_path / "stored.sqlite", schema.MIGRATIONS))
+        return [await repeat(ledger, message) for message in captured["messages"]]
+
+    with restored(tmp_path, "ledger-1-open.sql", schema.MIGRATIONS):
+        assert asyncio.run(repeat_all()) == [(m["key"], m["posted"]) for m in captured["messages"]]
+
+
+def test_a_ledger_of_format_2_opens_whole(tmp_path):
+    with restored(tmp_path, "ledger-2.sql", schema.MIGRATIONS) as ledger:
+        [delivery] = schema.unfinished(ledger)
+        stored = ledger.execute("SELECT state FROM deliveries").fetchone()[0]
+    recipient = delivery.recipients["bob@example.net"]
+    assert (recipient.history.last_attempt, recipient.pause) == (101, Pause(220, 1))
+    assert (delivery.submission_id, delivery.labels) == ("4B1C2D", "0123456789abcdef")
     assert schema.encode_state(delivery) == stored
 
 

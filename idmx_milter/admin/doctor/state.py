@@ -1,0 +1,43 @@
+"""The sender's stored state, and the disk that it is on."""
+
+import shutil
+from collections.abc import Iterator
+
+from idmx_milter.admin import accounts
+from idmx_milter.admin.doctor.finding import Finding, Subject, as_account, error, or_ok, warning
+from idmx_milter.discovery import store
+from idmx_milter.outbound.delivery import schema
+from idmx_milter.runtime.recovery import damage_in, note_path
+
+_MIB = 1024 * 1024
+_FULL, _NEARLY_FULL = _MIB, 100 * _MIB
+
+
+def state(subject: Subject) -> list[Finding]:
+    faults = as_account(accounts.SENDER, _state_faults, subject)
+    return or_ok(faults, "the ledger and the routes are sound, and their disk has room")
+
+
+def _state_faults(subject: Subject) -> Iterator[Finding]:
+    config = subject.config
+    if not config.outbound_dir.is_dir():
+        return  # the check of permissions reports it
+    if (free := shutil.disk_usage(config.outbound_dir).free) < _FULL:
+        yield error(
+            f"the disk of {config.outbound_dir} is full, so IDMX mail waits", "free some space"
+        )
+    elif free < _NEARLY_FULL:
+        yield warning(
+            f"the disk of {config.outbound_dir} has only {free // _MIB} MiB left",
+            "free some space; a large message needs room there while it is sent",
+        )
+    for path in (schema.ledger_path(config), store.store_path(config)):
+        if path.exists() and (damage := damage_in(path)):
+            yield error(
+                f"{path} is damaged: {damage}", "restart the milter, which sets the file aside"
+            )
+        if (note := note_path(path)).exists():
+            yield warning(
+                note.read_text().strip(),
+                f"see 'Damaged files' in the troubleshooting page, then delete {note}",
+            )

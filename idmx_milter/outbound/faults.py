@@ -1,0 +1,31 @@
+"""Faults of this host that defer a message, such as a full disk."""
+
+import logging
+import sqlite3
+import time
+from collections.abc import Sequence
+
+from idmx_milter.outbound import counts
+from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.errors import OperatorError
+from idmx_milter.runtime.recovery import RecoveringDatabase
+
+log = logging.getLogger(__name__)
+
+
+class LocalFaults:
+    def __init__(self, databases: Sequence[RecoveringDatabase]) -> None:
+        self._databases = databases
+        self.last_at = time.time()  # mail may have been deferred while this process was down
+
+    def report(self, queue_id: str, error: Exception) -> str:
+        """Logs it, and returns the text for Postfix."""
+        expected = isinstance(error, OSError | sqlite3.Error | OperatorError)
+        log.error(
+            "%s: deferred: %s", queue_id or "NOQUEUE", error, exc_info=None if expected else error
+        )
+        counts.LOCAL_ERRORS.inc()
+        self.last_at = time.time()
+        for database in self._databases:
+            database.suspect(error)
+        return sanitize(f"local problem in postfix-idmx: {error}")

@@ -1,0 +1,55 @@
+"""The Received fields that Postfix writes. Anyone can write one that looks the same."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from idmx_milter.postfix import names
+from idmx_milter.protocol.response import parse_date
+
+# Postfix starts a line with "by", and allows no space or parenthesis in a HELO name.
+_STAMP = re.compile(
+    r"(?:\AReceived: |\n\t)by \S+ \([^(),\n]*+(?:, from userid (?P<user>[0-9]{1,10}))?\)"
+    r"(?: with [^\s;]++)?\s++id (?P<queue_id>[0-9A-Za-z]+)"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Hop:
+    """One pass through a queue, of this Postfix or another."""
+
+    queue_id: str
+    arrived: float
+    depth: int  # how many Received fields of any kind stand above it
+    requeued: bool  # by `postsuper -r`
+    fell_back: bool  # it came through idmx-fallback
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    hops: tuple[Hop, ...]  # the newest first
+
+    @property
+    def before_requeueing(self) -> list[Hop]:
+        """Each hop under whose queue ID the message stood when it was requeued."""
+        return [below for hop, below in zip(self.hops, self.hops[1:], strict=False) if hop.requeued]
+
+
+def is_received(field: bytes) -> bool:
+    return field[:9].lower() == b"received:"
+
+
+def read_trace(fields: Sequence[bytes], postfix_uid: int) -> Trace:
+    received = (field.decode("latin-1") for field in fields if is_received(field))
+    hops = (
+        Hop(
+            queue_id=stamp["queue_id"],
+            arrived=parse_date(field.rpartition(";")[2]) or 0,
+            depth=depth,
+            requeued=stamp["user"] == str(postfix_uid),
+            fell_back=names.FALLBACK_SMTPD in field,
+        )
+        for depth, field in enumerate(received)
+        if (stamp := _STAMP.search(field))
+    )
+    return Trace(tuple(hops))

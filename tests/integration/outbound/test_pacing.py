@@ -1,0 +1,36 @@
+"""Our own limits on requests in flight delay mail, and do nothing else to it."""
+
+import asyncio
+
+from idmx_milter.outbound.delivery.pacing import MAX_IN_FLIGHT, STALLED_AFTER
+from tests.lab import wait_for
+from tests.lab.answers import accept
+
+
+def test_waiting_for_a_slot_is_no_failure_and_ends_when_one_is_free(sender, routed, mx):
+    async def slowly(exchange):
+        await asyncio.sleep(STALLED_AFTER + 1)
+        await accept(exchange)
+
+    # No retry falls due in time, and any failure would lead straight to SMTP.
+    testing = {"first_retry": "10m", "fallback_window": "0.1s"}
+    sender.configure(outbound={"direct": "off"}, testing=testing)
+    receiver = routed(slowly)
+    tags = [sender.send(f"bob@{receiver.domain}") for _ in range(2 * MAX_IN_FLIGHT + 10)]
+    sender.drain(timeout=90)
+    assert sender.log_lines(receiver.domain, "requests unanswered")
+    assert [len(receiver.posts_of(tag)) for tag in tags] == [1] * len(tags)
+    assert not mx.mail()
+
+
+def test_one_message_to_many_domains_behind_one_bridge_is_not_refused(lab, sender):
+    domains = [f"d{number}.hosted.test" for number in range(200)]
+    lab.dns.set("*.hosted.test", "SVCB", "1 idmx.provider.test.", publish=False)
+    config = {"inbound": {"domains": domains}}
+    provider = lab.host("provider.test", receives=True, catch_all=True, config=config)
+    sender.configure(outbound={"direct": "auto"})
+    sender.cli("discover", *domains)
+    tag = sender.send([f"bob@{domain}" for domain in domains])
+    wait_for(lambda: len(provider.mail(tag)) == len(domains), timeout=90)
+    assert all(mail.by_idmx for mail in provider.mail(tag))
+    assert not provider.log_lines("reject:")

@@ -1,6 +1,6 @@
 BUILD_PACKAGES := python3-venv python3-dev gcc libc6-dev libmilter-dev
 LAB_PACKAGES := postfix postfix-lmdb opendkim nsd iproute2 netbase e2fsprogs
-TEST_PACKAGES := git redis-server nginx-light postsrsd sasl2-bin libsasl2-modules supervisor
+TEST_PACKAGES += git redis-server nginx-light postsrsd sasl2-bin libsasl2-modules supervisor
 
 .PHONY: demo test test-unit lint lock lab
 

@@ -19,6 +19,7 @@ DEFAULT_PATH = Path("/etc/postfix-idmx/config.toml")
 MAX_FILE_SIZE = 4 * 1024 * 1024
 QMGR_ANSWER_CACHE = 30  # seconds for which the queue manager reuses its last transport lookup
 REQUEST_TIMEOUT = 60
+WAIT_ALLOWANCE = 0.3
 _FIXED_AT_START = ("state_dir", "postfix_dir", "metrics")
 
 
@@ -99,6 +100,7 @@ def _outbound(table: Table, testing: Table) -> Outbound:
             percent=table.get("percent", values.integer(0, 100), 100),
         ),
         direct=table.get("direct", values.choice("auto", "off"), "auto") == "auto",
+        direct_despite=frozenset(table.get("direct_despite", values.list_of(values.text), ())),
         override_relayhost=table.get("override_relayhost", values.boolean, False),
         allow_networks=table.get("allow_networks", values.list_of(values.network), ()),
         ca_file=table.get("ca_file", table.path, None),
@@ -110,6 +112,7 @@ def _outbound(table: Table, testing: Table) -> Outbound:
         ),
         route_settle=testing.get("route_settle", values.duration, QMGR_ANSWER_CACHE),
         request_timeout=testing.get("request_timeout", _positive_duration, REQUEST_TIMEOUT),
+        wait_allowance=testing.get("wait_allowance", values.duration, WAIT_ALLOWANCE),
     )
 
 

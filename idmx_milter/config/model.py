@@ -66,12 +66,14 @@ def _percentile(domain: Domain) -> int:
 class Outbound:
     rollout: Rollout
     direct: bool
+    direct_despite: frozenset[str]  # milters, tables and policy services, as Postfix names them
     override_relayhost: bool
     allow_networks: tuple[Network, ...]
     ca_file: Path | None
     schedule: Schedule
     route_settle: float
     request_timeout: float
+    wait_allowance: float  # seconds for which the milter may keep one client waiting
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,12 @@ class Host(PostfixServer):
                 "allow_networks": self.lab.NETWORKS,
                 "ca_file": str(self.lab.ca.certificate),
             },
-            "testing": {"first_retry": "1s", "fallback_window": "1h", "route_settle": "0s"},
+            "testing": {
+                "first_retry": "1s",
+                "fallback_window": "1h",
+                "route_settle": "0s",
+                "wait_allowance": "1h",
+            },
         }
 
     def receiving_config(self):

@@ -25,6 +25,7 @@ only = ["b.example"]
 never = ["c.example"]
 percent = 10
 direct = "off"
+direct_despite = ["inet:localhost:11332"]
 override_relayhost = true
 allow_networks = ["10.0.0.0/8", "fd00::/8"]
 ca_file = "/ca.pem"
@@ -52,6 +53,7 @@ def test_an_empty_file_has_safe_defaults(load):
     assert outbound.schedule == Schedule(60, 3600, 2 * 3600, 5 * 86_400)
     assert (outbound.allow_networks, outbound.ca_file, outbound.route_settle) == ((), None, 30)
     assert outbound.direct and not outbound.override_relayhost and not config.testing
+    assert (outbound.direct_despite, outbound.wait_allowance) == (frozenset(), 0.3)
 
 
 def test_every_setting_arrives(load):
@@ -64,6 +66,7 @@ def test_every_setting_arrives(load):
     ]
     assert outbound.rollout == Rollout("observe", {"b.example"}, {"c.example"}, 10)
     assert outbound.override_relayhost and not outbound.direct
+    assert outbound.direct_despite == {"inet:localhost:11332"}
     assert outbound.allow_networks == (ip_network("10.0.0.0/8"), ip_network("fd00::/8"))
     assert (outbound.ca_file, outbound.schedule.fallback_window) == (Path("/ca.pem"), 5400)
     assert (inbound.listen, inbound.domains) == (Listen("::1", 8443), {"a.example"})

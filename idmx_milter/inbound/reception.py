@@ -141,6 +141,7 @@ async def _read(
         head.authority.partition(":")[0],
         head.field("idempotency-key"),
         formatdate(localtime=True),
+        context.injector.trace_style,
     )
     upload = Upload(boundary, Stamper(headers, context.authserv_ids), content)
     async for piece in request.body(length, context.inbound.limits.body_timeout):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from idmx_milter.protocol.key_record import KeyId
 
@@ -27,10 +28,22 @@ class TooManyResults(ValueError):
     """Inspecting them all would take too long."""
 
 
-def trace_headers(key_id: KeyId, address: str, host: str, idempotency_key: str, date: str) -> bytes:
+@dataclass(frozen=True, slots=True)
+class TraceStyle:
+    """What the way into Postfix asks of the trace headers."""
+
+    # Filters read `([address])` as the last hop. Where Postfix's own field follows, ours must
+    # not compete with it: rspamd does not know that "with IDMX" means TLS.
+    is_last_hop: bool
+
+
+def trace_headers(
+    key_id: KeyId, address: str, host: str, idempotency_key: str, date: str, style: TraceStyle
+) -> bytes:
     literal = f"IPv6:{address}" if ":" in address else address
+    client = f"[{literal}]" if style.is_last_hop else f"address={address}"
     return (
-        f"Received: from {key_id.domain} ([{literal}]) by {host}"
+        f"Received: from {key_id.domain} ({client}) by {host}"
         f" with IDMX id {idempotency_key}; {date}\r\n"
         f"Authentication-Results: {host}; idmx=pass"
         f" header.d={key_id.domain} header.s={key_id.selector}\r\n"

@@ -15,6 +15,7 @@ _SMTPD_OPTIONS = {
     "smtpd_authorized_xclient_hosts": "",
     "smtpd_authorized_xforward_hosts": "",
     "local_header_rewrite_clients": "",
+    "milter_macro_v": "$mail_name/$mail_version/IDMX",  # a sign that no SMTP client can forge
     "smtpd_tls_wrappermode": "no",
     "smtpd_discard_ehlo_keywords": "",
     "smtpd_discard_ehlo_keyword_address_maps": "",

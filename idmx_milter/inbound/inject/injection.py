@@ -10,6 +10,7 @@ from idmx_milter.postfix.smtp_client import Reply
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.results import Status
+from idmx_milter.protocol.trace import TraceStyle
 from idmx_milter.runtime.spool import Spool
 
 ROUTED = Reply(550, ("5.7.1 An address that holds %, ! or a quoted @ names a route",))
@@ -36,6 +37,7 @@ class Arrival:
 
 class Injector(Protocol):
     relay: str  # its name in the log
+    trace_style: TraceStyle
 
     async def inject(self, arrival: Arrival) -> list[Reply]:
         """The last word on each recipient; 2xx only if Postfix has the message on disk.

@@ -14,6 +14,7 @@ from idmx_milter.postfix.names import is_our_milter
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.smtp_client import CONTENT_TIMEOUT, Reply
 from idmx_milter.protocol.mailbox import Mailbox
+from idmx_milter.protocol.trace import TraceStyle
 
 _TAKEN = Reply(250, ("2.0.0 Ok: taken by sendmail",))
 _RUNNERS = ThreadPoolExecutor(8, thread_name_prefix="sendmail")
@@ -36,6 +37,7 @@ def sendmail_problem(settings: Settings) -> str | None:
 
 class SendmailInjector:
     relay = "sendmail"
+    trace_style = TraceStyle(is_last_hop=True)
 
     def __init__(
         self, smtpd: SmtpdInjector, postfix: Postfix, settings: Settings, directory: Path

@@ -10,6 +10,7 @@ from idmx_milter.postfix import names
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.smtp_client import PIPELINE_DEPTH, Reply, SmtpError
 from idmx_milter.postfix.syntax import seconds
+from idmx_milter.protocol.trace import TraceStyle
 
 _CUT_SHORT = Reply(451, ("4.7.0 The session ended over another recipient",))
 _NAME_IN_DOUBT = Reply(450, ("4.4.3 The name of your host cannot be looked up now",))
@@ -26,7 +27,9 @@ class SmtpdInjector:
         self._clients = clients
         self._sessions = sessions
         self._problem = entrance_problem(settings)
-        self._utf8 = settings.seen_by(settings.service(self.relay)).enabled("smtputf8_enable")
+        smtpd = settings.seen_by(settings.service(names.INBOUND_SMTPD))
+        self.trace_style = TraceStyle(is_last_hop=False)
+        self._utf8 = smtpd.enabled("smtputf8_enable")
         self._rate_period = seconds(settings["anvil_rate_time_unit"], "s")
 
     async def inject(self, arrival: Arrival) -> list[Reply]:

@@ -42,8 +42,9 @@ def test_mail_arrives_with_trace_headers(host, sender):
     [mail] = delivered(host, post.tag)
     key = post.headers["idempotency-key"]
     assert mail.fields("Return-Path") == ["<alice@a.test>"]
+    client = "[203.0.113.99]" if host.domain == "sendmail.test" else "address=203.0.113.99"
     assert mail.fields("Received")[1].startswith(
-        f"from a.test ([203.0.113.99]) by {host.idmx_host} with IDMX id {key}; "
+        f"from a.test ({client}) by {host.idmx_host} with IDMX id {key}; "
     )
     assert mail.fields("Authentication-Results") == [
         f"{host.idmx_host}; idmx=pass header.d=a.test header.s=s1"

@@ -9,7 +9,7 @@ from idmx_milter.discovery.endpoint import Advertisement
 from idmx_milter.net.addresses import may_connect
 from idmx_milter.net.https import Peer
 from idmx_milter.postfix.routing import Obstacle, Ruling
-from idmx_milter.protocol.domain import Domain, is_within
+from idmx_milter.protocol.domain import Domain
 
 # How long unfinished deliveries keep a domain routed while Postfix's tables cannot be read.
 _DOUBT_GRACE = 600.0
@@ -67,15 +67,16 @@ def decide(
         return refuse(Choice.RELAYED, ruling.reason)
     if not endpoints:
         return refuse(Choice.ABSENT, announcement.absence)
-    vouched = announcement.advertisement.validated or domain in outbound.rollout.only
-    if ruling.obstacle is Obstacle.TLS and not vouched:
-        if not any(is_within(endpoint.target, domain) for endpoint in endpoints):
+    if ruling.tls and domain not in outbound.rollout.only:
+        validated = announcement.advertisement.validated
+        accepted = {e.target for e in endpoints if ruling.tls.accepts(e.target, domain, validated)}
+        if not accepted:
             return refuse(
                 Choice.UNUSABLE,
-                f"{ruling.reason}, and its endpoint {endpoints[0].target} is neither inside the"
-                " domain nor validated by DNSSEC; outbound.only can allow it",
+                f"{ruling.reason}, which the endpoint {endpoints[0].target} cannot be shown to"
+                " meet; naming the domain in outbound.only allows IDMX all the same",
             )
-        peers = [peer for peer in peers if is_within(peer.host, domain)]
+        peers = [peer for peer in peers if peer.host in accepted]
     if own := next(filter(is_this_host, peers), None):
         return refuse(Choice.UNUSABLE, f"its endpoint {own} is this host")
     allowed = tuple(peer for peer in peers if may_connect(peer.address, outbound.allow_networks))

@@ -15,9 +15,9 @@ from idmx_milter.discovery.store import Route
 from idmx_milter.discovery.table import RoutesTable
 from idmx_milter.net.https import Https, Peer
 from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.routing import Ruling, rule_on
+from idmx_milter.postfix.routing import Ruling
+from idmx_milter.postfix.routing_cache import PostfixRouting
 from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
-from idmx_milter.postfix.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import SingleFlight, TtlCache
 from idmx_milter.runtime.database import Database
@@ -28,7 +28,6 @@ IDLE_REFRESH = 6 * 3600
 _IN_USE_FOR = 3600  # a route used this recently is refreshed before its record expires
 ROUTE_GRACE = 600  # how long a route outlives a refresh that did not happen
 _DECISION_LIFETIME = 1
-_RULING_LIFETIME = 10  # tables such as SQL change without a file that shows it
 
 
 class Discovery:
@@ -36,6 +35,7 @@ class Discovery:
         self,
         config: LiveConfig,
         watcher: SnapshotWatcher,
+        routing: PostfixRouting,
         database: Database,
         finder: Finder,
         table: RoutesTable,
@@ -43,6 +43,7 @@ class Discovery:
     ) -> None:
         self._config = config
         self._watcher = watcher
+        self._routing = routing
         self._database = database
         self._finder = finder
         self._table = table
@@ -50,11 +51,9 @@ class Discovery:
         self._announcements: SingleFlight[Domain, Announcement] = SingleFlight()
         self._deciding: SingleFlight[tuple[Domain, PostfixSnapshot], Decision] = SingleFlight()
         self._decisions: TtlCache[tuple[Domain, PostfixSnapshot], Decision] = TtlCache()
-        self._rulings: TtlCache[tuple[Domain, PostfixSnapshot], Ruling] = TtlCache()
 
     def forget_decisions(self) -> None:
         self._decisions.clear()
-        self._rulings.clear()
 
     def has_route(self, domain: Domain) -> bool:
         return self.route(domain) is not None
@@ -99,12 +98,6 @@ class Discovery:
         )
         return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
-    async def rule_on(
-        self, domains: list[Domain], snapshot: PostfixSnapshot
-    ) -> dict[Domain, Ruling]:
-        override = self._config.current.outbound.override_relayhost
-        return await ask_tables(lambda: rule_on(domains, snapshot, override))
-
     async def _decide(
         self,
         domain: Domain,
@@ -115,9 +108,7 @@ class Discovery:
     ) -> Decision:
         if not announcement.advertisement.endpoints and not self.route(domain):
             return Decision(domain, Choice.ABSENT, announcement.absence, announcement)
-        if fresh or not (ruling := self._rulings.get((domain, snapshot))):
-            ruling = (await self.rule_on([domain], snapshot))[domain]
-            self._rulings.set((domain, snapshot), ruling, _RULING_LIFETIME)
+        ruling = await self._routing.ruling(domain, snapshot, fresh)
         peers = await self._finder.peers(announcement.advertisement, fresh)
         # An IP version that Postfix does not use is only for endpoints that have no other.
         unused = {"ipv4": 6, "ipv6": 4}.get(snapshot.smtp["inet_protocols"])

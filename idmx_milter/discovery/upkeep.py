@@ -15,6 +15,7 @@ from idmx_milter.discovery.decision import Choice
 from idmx_milter.discovery.discovery import IDLE_REFRESH, ROUTE_GRACE, Discovery
 from idmx_milter.discovery.store import Route
 from idmx_milter.discovery.table import RoutesTable
+from idmx_milter.postfix.routing_cache import PostfixRouting
 from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
@@ -32,6 +33,7 @@ class Upkeep:
         self,
         config: LiveConfig,
         watcher: SnapshotWatcher,
+        routing: PostfixRouting,
         discovery: Discovery,
         capabilities: CapabilityStore,
         database: RecoveringDatabase,
@@ -40,6 +42,7 @@ class Upkeep:
     ) -> None:
         self._config = config
         self._watcher = watcher
+        self._routing = routing
         self._discovery = discovery
         self._capabilities = capabilities
         self._database = database
@@ -127,7 +130,7 @@ class Upkeep:
         await self._database.write(lambda connection: connection.executemany(statement, rows))
 
     async def _review(self, routes: list[Route], snapshot: PostfixSnapshot) -> None:
-        rulings = await self._discovery.rule_on([route.domain for route in routes], snapshot)
+        rulings = await self._routing.rulings([route.domain for route in routes], snapshot)
         basis = self._discovery.basis
         if changed := [r.domain for r in routes if r.basis != basis(r.domain, rulings[r.domain])]:
             await self._update("refresh_at = 0", [], changed)

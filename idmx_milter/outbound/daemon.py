@@ -5,8 +5,9 @@ import contextlib
 import fcntl
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.load import reload_config, require_sending
@@ -45,6 +46,7 @@ from idmx_milter.outbound.signers import Signers, load_signers
 from idmx_milter.outbound.trust import Trust
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.routing_cache import PostfixRouting
 from idmx_milter.postfix.snapshot import SnapshotWatcher
 from idmx_milter.runtime.chores import Chores
 from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
@@ -62,6 +64,7 @@ DRAIN_TIMEOUT = 20
 class DiscoveryParts:
     """What `discover` needs too, when no daemon runs."""
 
+    routing: PostfixRouting
     database: RecoveringDatabase
     cache: Cache
     table: RoutesTable
@@ -83,9 +86,14 @@ async def open_discovery(
         cache, https = Cache(config.outbound_dir / "cache"), Https(config.outbound.ca_file)
         table = RoutesTable(watcher.postfix, config.routes_table)
         capabilities = CapabilityStore(https, cache, database, config.outbound.request_timeout)
-        discovery = Discovery(live, watcher, database, Finder(cache, database), table, https)
+        routing = PostfixRouting(live)
+        discovery = Discovery(
+            live, watcher, routing, database, Finder(cache, database), table, https
+        )
         explainer = Explainer(discovery, capabilities, database)
-        yield DiscoveryParts(database, cache, table, https, capabilities, discovery, explainer)
+        yield DiscoveryParts(
+            routing, database, cache, table, https, capabilities, discovery, explainer
+        )
         await database.close()
         cache.close()
 
@@ -114,11 +122,12 @@ class _Sender:
         self._counts = Counts(ledger.add_counts)
         self._faults = LocalFaults([self._database, parts.database])
         self._trust = Trust(config.outbound_dir, watcher)
+        self._fallback = Fallback(watcher, parts.routing)
         runner = Runner(
             ledger,
-            Situations(live, watcher, discovery, signers, self._trust),
+            Situations(live, watcher, parts.routing, discovery, signers, self._trust),
             Poster(live, ledger, parts.https, parts.capabilities, pacing, signers),
-            Fallback(watcher),
+            self._fallback,
             self._counts,
         )
         self._dispatcher = dispatcher = Dispatcher(runner, self._faults)
@@ -131,22 +140,18 @@ class _Sender:
             live, ledger, watcher, self._retries, self._faults, discovery.has_route
         )
         self._upkeep = Upkeep(
-            *(live, watcher, discovery, parts.capabilities, parts.database, parts.table),
+            *(live, watcher, parts.routing, discovery),
+            *(parts.capabilities, parts.database, parts.table),
             lambda domain: dispatcher.is_delivering_to(domain) or ledger.holds_route(domain),
         )
         self._milter_failed = False
 
     async def run(self) -> int:
-        settings, config = self._watcher.snapshot.settings, self._live.current
+        settings = self._watcher.snapshot.settings
         make_lanes(settings.queue_directory)
-        transport = await asyncio.start_unix_server(
-            lambda reader, writer: LmtpSession(
-                self._dispatcher, self._watcher, self._faults, config.outbound_dir, reader, writer
-            ).serve(),
-            sock=listen_for_postfix(settings.queue_directory / names.LMTP_SOCKET),
-            limit=CHUNK,
-            backlog=1024,
-        )
+        fallback = await self._listen(names.FALLBACK_POLICY_SOCKET, self._fallback.serve_policy)
+        receipts = await self._listen(names.RECEIPT_SOCKET, partial(self._serve_lmtp, True))
+        transport = await self._listen(names.LMTP_SOCKET, partial(self._serve_lmtp, False))
         control = await serve_control(settings.socket_directory, self._parts.explainer.explain)
         self._milter.start(settings.queue_directory / names.MILTER_SOCKET, self._milter_ended)
         chores = self._start_chores()
@@ -157,9 +162,22 @@ class _Sender:
         chores.cancel()
         await self._dispatcher.drain(DRAIN_TIMEOUT)
         await asyncio.sleep(0.1)  # for the last results to reach Postfix
+        fallback.close()
+        receipts.close()
         await self._counts.flush()
         await self._database.close()
         return int(self._milter_failed)
+
+    async def _listen(self, name: str, serve: Callable[..., Awaitable[None]]) -> asyncio.Server:
+        socket = listen_for_postfix(self._watcher.snapshot.settings.queue_directory / name)
+        return await asyncio.start_unix_server(serve, sock=socket, limit=CHUNK, backlog=1024)
+
+    async def _serve_lmtp(
+        self, for_receipts: bool, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        spool = self._live.current.outbound_dir
+        parts = (self._dispatcher, self._watcher, self._faults)
+        await LmtpSession(*parts, spool, for_receipts, reader, writer).serve()
 
     def _milter_ended(self) -> None:
         log.error("libmilter has stopped")

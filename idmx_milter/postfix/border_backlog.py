@@ -6,11 +6,11 @@ a new message, but only while it is active, and that costs it a recipient. So wh
 is seen, the other queued mail of its sender joins the backlog.
 """
 
-import json
 from collections import Counter
 from dataclasses import dataclass
 
-from idmx_milter.postfix.instance import Postfix, PostfixError
+from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.queue import list_queue
 
 # So many hand-backs in a row are followed. Without a limit, a busy sender would never be clear.
 _GENERATIONS = 3
@@ -26,21 +26,15 @@ class Listing:
 
 def list_messages(postfix: Postfix) -> Listing:
     """Blocks. It leaves out the null sender, which is never marked."""
-    entries = {}
-    for _ in range(2):  # one pass can miss a message that moves between queues
-        for line in filter(None, postfix.run("postqueue", "-j").split("\n")):
-            try:
-                entry = json.loads(line, strict=False)
-            except ValueError:
-                raise PostfixError("postqueue -j printed a line that is not JSON") from None
-            if entry["sender"] not in ("", "MAILER-DAEMON"):
-                entries[entry["queue_id"]] = entry
+    # One pass can miss a message that moves between queues.
+    messages = {message.queue_id: message for _ in range(2) for message in list_queue(postfix)}
     listing = Listing(Counter(), set())
-    for entry in entries.values():
-        identity = entry["sender"].lower(), entry["arrival_time"]
-        listing.recipients[identity] += len(entry["recipients"])
-        if entry["queue_name"] == "active":
-            listing.active.add(identity)
+    for message in messages.values():
+        if message.sender not in ("", "MAILER-DAEMON"):
+            identity = message.sender.lower(), message.arrived
+            listing.recipients[identity] += len(message.recipients)
+            if message.queue == "active":
+                listing.active.add(identity)
     return listing
 
 

@@ -8,15 +8,18 @@ from idmx_milter.postfix.syntax import Service, reference_to
 MILTER_SOCKET = "idmx/milter"
 POLICY_SOCKET = "idmx/policy"
 LMTP_SOCKET = "idmx/lmtp"
+RECEIPT_SOCKET = "idmx/receipt"
+FALLBACK_POLICY_SOCKET = "idmx/fallback"
 POLICY_MAP = "idmx"
 
 TRANSPORT = "idmx"
 FALLBACK_SMTPD = "idmx-fallback"
 FALLBACK_CLEANUP = "idmx-cleanup"
 FALLBACK_TRANSPORT = "idmx-smtp"
+RECEIPT_HELO = "idmx-receipt"
 INBOUND_SMTPD = "idmx-in"
 
-_OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-smtp|-in(-\w+)?)?")
+_OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-smtp(-.+)?|-in(-\w+)?)?")
 MAY_NAME_OUR_ROUTES = ("transport_maps", "proxy_read_maps")
 
 # What Postfix's SMTP client does to a message on its way out. The transport does it in
@@ -42,6 +45,11 @@ def lane(number: int) -> str:
 def route_for(domain: str) -> str:
     """The transport(5) result for an IDMX domain."""
     return f"{TRANSPORT}:unix:{lane(zlib.crc32(domain.encode()) % LANE_COUNT)}"
+
+
+def clone_of(transport: str) -> str:
+    """An SMTP client like that one, for mail that falls back."""
+    return f"{FALLBACK_TRANSPORT}-{transport}"
 
 
 def is_our_table(table: str) -> bool:

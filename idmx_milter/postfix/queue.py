@@ -17,6 +17,8 @@ _LISTING_TIMEOUT = 120
 class Queued:
     queue_id: str
     queue: str  # deferred, active, hold, incoming or maildrop
+    sender: str
+    arrived: int
     recipients: list[tuple[str, str]]  # each address, and why it was last delayed
 
 
@@ -32,7 +34,13 @@ def list_queue(postfix: Postfix) -> Iterator[Queued]:
         except ValueError:
             raise PostfixError("postqueue -j printed a line that is not JSON") from None
         recipients = [(to["address"], to.get("delay_reason", "")) for to in entry["recipients"]]
-        yield Queued(entry["queue_id"], entry["queue_name"], recipients)
+        yield Queued(
+            entry["queue_id"],
+            entry["queue_name"],
+            entry["sender"],
+            entry["arrival_time"],
+            recipients,
+        )
 
 
 def retry_now(postfix: Postfix, queue_id: str) -> None:
@@ -41,12 +49,12 @@ def retry_now(postfix: Postfix, queue_id: str) -> None:
 
 
 def is_bound_for(postfix: Postfix, transport: str) -> bool:
-    """Whether a queued message names `transport` as its content filter."""
+    """Whether a queued message names `transport`, or a clone beside it, as its content filter."""
     for message in list(list_queue(postfix)):
         try:
             envelope = postfix.run("postcat", "-qe", message.queue_id)
         except PostfixError:
             continue  # it has just left
-        if f"\ncontent_filter: {transport}:" in envelope:
+        if f"\ncontent_filter: {transport}" in envelope:
             return True
     return False

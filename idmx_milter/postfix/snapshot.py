@@ -21,7 +21,13 @@ DOMAIN_LISTS = (
     "virtual_mailbox_domains",
     "relay_domains",
 )
-_WATCHED = (*DOMAIN_LISTS, "transport_maps", "smtp_tls_policy_maps")
+_WATCHED = (
+    *DOMAIN_LISTS,
+    "transport_maps",
+    "smtp_tls_policy_maps",
+    "sender_dependent_default_transport_maps",
+    "sender_dependent_relayhost_maps",
+)
 _CHECKS = ("header_checks", "smtp_header_checks", "lmtp_header_checks")
 # From 3.11 on, Postfix may serve a Berkeley DB table from a file of another type.
 _ANY_INDEX = (".db", ".lmdb", ".cdb")

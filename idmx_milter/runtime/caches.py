@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -87,3 +87,45 @@ class LookupCache(Generic[Key, T]):
         value, lifetime = await self._look_up(key)
         self._known.set(key, value, lifetime)
         return value
+
+
+class BatchCache(Generic[Key, T]):
+    """For lookups that cost about the same for many keys as for one. Errors are not kept."""
+
+    def __init__(
+        self, look_up: Callable[[list[Key]], Awaitable[Mapping[Key, T]]], lifetime: float
+    ) -> None:
+        self._look_up = look_up
+        self._lifetime = lifetime
+        self._known: TtlCache[Key, tuple[T, float]] = TtlCache()
+        self._ageing: set[Key] = set()  # in use and past half their life; they join the next batch
+        self._wanted: dict[Key, asyncio.Future[T]] = {}
+        self._worker: asyncio.Task[None] | None = None
+
+    async def get(self, key: Key, fresh: bool = False) -> T:
+        if not fresh and (known := self._known.get(key)):
+            if time.monotonic() > known[1]:
+                self._ageing.add(key)
+            return known[0]
+        if key not in self._wanted:
+            self._wanted[key] = asyncio.get_running_loop().create_future()
+        if self._worker is None:
+            self._worker = asyncio.create_task(self._work())
+        return await asyncio.shield(self._wanted[key])
+
+    async def _work(self) -> None:
+        while wanted := self._wanted:
+            keys, self._wanted, self._ageing = list({*wanted, *self._ageing}), {}, set()
+            try:
+                found = await self._look_up(keys)
+            except Exception as error:
+                for future in wanted.values():
+                    future.set_exception(error)
+                    future.exception()  # whoever still waits gets it; asyncio need not report it
+                continue
+            half_life = time.monotonic() + self._lifetime / 2
+            for key, value in found.items():
+                self._known.set(key, (value, half_life), self._lifetime)
+            for key, future in wanted.items():
+                future.set_result(found[key])
+        self._worker = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from idmx_milter.admin.wiring import border
 from idmx_milter.admin.wiring.receiving import inbound_services
-from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services
+from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services, sender_clones
 from idmx_milter.config.model import Config
 from idmx_milter.postfix import border_rule, names
 from idmx_milter.postfix.names import (
@@ -28,7 +28,7 @@ MILTER = (
 _MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
 _TRANSPORT_MAPS = reference_to("transport_maps")
 _PER_TRANSPORT = r"(destination_\w+|initial_destination_concurrency|transport_rate_delay)"
-_OUR_PARAMETER = re.compile(r"idmx(-smtp)?_\w+")
+_OUR_PARAMETER = re.compile(r"idmx(-smtp\S*)?_\w+")
 # Postfix refuses to deliver if one of these is below message_size_limit.
 _SIZE_LIMITS = ("message_size_limit", "mailbox_size_limit", "virtual_mailbox_limit")
 
@@ -62,10 +62,10 @@ def wire(files: Files, settings: Settings, config: Config) -> Files:
         services = [_with_milter(service) for service in services]
         smtp_name = settings.smtp_service.name if settings.smtp_service else "smtp"
         smtp = next((s for s in services if s.name == smtp_name and s.command == "smtp"), None)
-        services += outbound_services(smtp, log_name)
-        for name in files.main:
-            if re.fullmatch(rf"{re.escape(smtp_name)}_{_PER_TRANSPORT}", name):
-                main[names.FALLBACK_TRANSPORT + name.removeprefix(smtp_name)] = f"${{{name}}}"
+        clones = sender_clones(services, settings)
+        services += [*outbound_services(smtp, settings), *clones.values()]
+        copies = {name: clone.name for name, clone in clones.items()}
+        main |= _transport_limits(files.main, copies | {smtp_name: names.FALLBACK_TRANSPORT})
     if config.inbound:
         services += inbound_services(config.inbound, services, log_name)
     if config.signing:
@@ -74,6 +74,16 @@ def wire(files: Files, settings: Settings, config: Config) -> Files:
         if not settings.service(lister := settings["showq_service_name"]):
             services.append(Service.parse(f"{lister} unix n - n - - showq"))
     return Files(main, tuple(services))
+
+
+def _transport_limits(main: Mapping[str, str], clones: Mapping[str, str]) -> dict[str, str]:
+    """Each clone is paced as the operator paces its original."""
+    return {
+        clone + name.removeprefix(original): f"${{{name}}}"
+        for original, clone in clones.items()
+        for name in main
+        if re.fullmatch(rf"{re.escape(original)}_{_PER_TRANSPORT}", name)
+    }
 
 
 def _outbound_parameters(
@@ -131,11 +141,10 @@ def with_added_options(wired: Files, current: Files, record: SetupRecord) -> Fil
 
 
 def with_fallback_transport(wanted: Files, current: Files) -> Files:
-    """Mail that has fallen back names that service, and would be stuck without it."""
-    name = names.FALLBACK_TRANSPORT
-    if any(service.name == name for service in wanted.services):
-        return wanted
-    return Files(wanted.main, (*wanted.services, *(s for s in current.services if s.name == name)))
+    """Mail that has fallen back names that service or a clone, and would be stuck without it."""
+    staying = {service.key for service in wanted.services}
+    clients = (s for s in current.services if s.name.startswith(names.FALLBACK_TRANSPORT))
+    return Files(wanted.main, (*wanted.services, *(s for s in clients if s.key not in staying)))
 
 
 def unwire(files: Files, record: SetupRecord) -> Files:

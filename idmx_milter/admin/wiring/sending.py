@@ -1,6 +1,11 @@
 """The master.cf entries and transport settings that sending needs."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from idmx_milter.postfix import names
+from idmx_milter.postfix.sender_routes import applied_already, needing_clones
+from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service
 
 TRANSPORT_PARAMETERS = {
@@ -40,7 +45,8 @@ _FALLBACK_OPTIONS = {
     "smtpd_helo_restrictions": "",
     "smtpd_sender_restrictions": "",
     "smtpd_recipient_restrictions": "",
-    "smtpd_data_restrictions": "",
+    "smtpd_data_restrictions": f"check_policy_service,unix:{names.FALLBACK_POLICY_SOCKET}",
+    "smtpd_policy_service_default_action": "DEFER",
     "smtpd_end_of_data_restrictions": "",
     "smtpd_reject_unlisted_sender": "no",
     "smtpd_reject_unlisted_recipient": "no",
@@ -69,7 +75,7 @@ _FALLBACK_CLEANUP_OPTIONS = {
 }
 
 
-def outbound_services(smtp: Service | None, log_name: str) -> list[Service]:
+def outbound_services(smtp: Service | None, settings: Settings) -> list[Service]:
     """`smtp` is the operator's SMTP client, whose overrides the new services inherit."""
     chroot, processes = (smtp.fields[4], smtp.fields[6]) if smtp else ("-", "-")
     inherited = smtp.options if smtp else {}
@@ -81,10 +87,23 @@ def outbound_services(smtp: Service | None, log_name: str) -> list[Service]:
     smtpd = Service.parse(f"{names.FALLBACK_SMTPD} unix n - {chroot} - - smtpd")
     cleanup = Service.parse(f"{names.FALLBACK_CLEANUP} unix n - {chroot} - 0 cleanup")
     client = Service.parse(f"{names.FALLBACK_TRANSPORT} unix - - {chroot} - {processes} smtp")
-    logs_as = {"syslog_name": f"{log_name}/$service_name"}
+    logs_as = {"syslog_name": f"{settings['syslog_name']}/$service_name"}
+    if settings["lmtp_requiretls_policy"] not in ("", "opportunistic"):  # it would bounce such mail
+        steps["lmtp_requiretls_policy"] = "opportunistic"
     return [
         transport.with_options(logs_as | _TRANSPORT_OPTIONS | steps),
         smtpd.with_options(logs_as | _FALLBACK_OPTIONS),
         cleanup.with_options(_FALLBACK_CLEANUP_OPTIONS),
         client.with_options(inherited | {f"smtp_{name}": "" for name in names.DELIVERY_REWRITES}),
     ]
+
+
+def sender_clones(services: Sequence[Service], settings: Settings) -> dict[str, Service]:
+    """By the name of each SMTP client that a sender's table may choose: its clone."""
+    written = {service.key: service for service in services}
+    return {
+        service.name: replace(
+            written[service.key], fields=(names.clone_of(service.name), *service.fields[1:])
+        ).with_options(dict.fromkeys(applied_already(service, settings), ""))
+        for service in needing_clones(settings)
+    }

@@ -1,31 +1,89 @@
-"""Hands a message back to Postfix, through the private smtpd that forces SMTP."""
+"""Gives mail back to Postfix through idmx-fallback, and tells that smtpd where it is to go."""
 
-from collections.abc import Sequence
+import asyncio
+import contextlib
+from collections.abc import Iterable, Sequence
 
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.postfix import names
-from idmx_milter.postfix.smtp_client import Reply, SmtpSession
+from idmx_milter.postfix.conflicts import fallback_asks_us
+from idmx_milter.postfix.instance import PostfixError
+from idmx_milter.postfix.routing_cache import PostfixRouting
+from idmx_milter.postfix.sender_routes import fallback_filter
+from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession
 from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.protocol.text import sanitize
 
 
 class Fallback:
-    def __init__(self, watcher: SnapshotWatcher) -> None:
+    def __init__(self, watcher: SnapshotWatcher, routing: PostfixRouting) -> None:
         self._watcher = watcher
+        self._routing = routing
 
     async def hand_over(self, mail: Mail, recipients: Sequence[Address]) -> list[Reply]:
-        """Postfix's last word on each recipient. Raises SmtpError."""
-        smtpd = self._watcher.snapshot.settings.queue_directory / "public" / names.FALLBACK_SMTPD
+        """For SMTP. Returns Postfix's last word on each recipient. Raises SmtpError."""
+        if not fallback_asks_us(self._watcher.snapshot) and await self._filter(mail.written_sender):
+            raise SmtpError("it would take the wrong route; run 'postfix-idmx setup'")
         # The HELO name stays with the message, and keeps a requeued copy on SMTP.
-        session = await SmtpSession.open(smtpd, helo=names.FALLBACK_SMTPD)
+        content = mail.content
+        return await self._send(
+            names.FALLBACK_SMTPD, mail, recipients, content.size, content.chunks()
+        )
+
+    async def request_report(self, mail: Mail, recipients: Sequence[Address]) -> list[Reply]:
+        """Has Postfix write the report that NOTIFY=SUCCESS asks for.
+
+        It leaves that to a next hop that offers DSN, as the transport must to learn such
+        parameters. So the header passes through the queue again, to a socket that offers none.
+        """
+        head = mail.content.head
+        return await self._send(names.RECEIPT_HELO, mail, recipients, len(head), [head])
+
+    async def serve_policy(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Postfix's policy delegation protocol. idmx-fallback asks once for each message."""
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError, EOFError):
+            while True:
+                lines = (
+                    (await reader.readuntil(b"\n\n")).decode(errors="surrogateescape").split("\n")
+                )
+                request = {
+                    name: value for name, _, value in (line.partition("=") for line in lines)
+                }
+                writer.write(f"action={await self._action(request)}\n\n".encode())
+
+    async def _action(self, request: dict[str, str]) -> str:
+        if request.get("helo_name") == names.RECEIPT_HELO:
+            return f"FILTER {names.TRANSPORT}:unix:{names.RECEIPT_SOCKET}"
         try:
-            sender = f"MAIL FROM:<{mail.sender.written if mail.sender else ''}>"
-            commands = [" ".join([sender, *mail.parameters])]
-            commands += [f"RCPT TO:<{recipient.written}>" for recipient in recipients]
+            content_filter = await self._filter(request.get("sender", ""))
+        except (PostfixError, OSError) as error:
+            return f"DEFER {sanitize(str(error))}"
+        return f"FILTER {content_filter}" if content_filter else "DUNNO"
+
+    async def _filter(self, sender: str) -> str | None:
+        postfix = await self._watcher.current()
+        return fallback_filter(await self._routing.route_of(sender, postfix), postfix)
+
+    async def _send(
+        self,
+        helo: str,
+        mail: Mail,
+        recipients: Sequence[Address],
+        size: int,
+        chunks: Iterable[bytes],
+    ) -> list[Reply]:
+        smtpd = self._watcher.snapshot.settings.queue_directory / "public" / names.FALLBACK_SMTPD
+        session = await SmtpSession.open(smtpd, helo=helo)
+        try:
+            commands = [" ".join([f"MAIL FROM:<{mail.written_sender}>", *mail.parameters])]
+            commands += [" ".join([f"RCPT TO:<{to.written}>", *to.parameters]) for to in recipients]
             opened, *replies = await session.pipeline(commands)
             if not opened.ok:
                 replies = [opened] * len(recipients)
             if any(reply.ok for reply in replies):
-                queued = await session.send_content(mail.content.size, mail.content.chunks())
+                queued = await session.send_content(size, chunks)
                 replies = [queued if reply.ok else reply for reply in replies]
             session.quit()
             return replies

@@ -71,6 +71,8 @@ class Runner:
                 await self._advance(entry, mail, addresses)
             report = Report({name: entry.delivery.recipients[name] for name in names}, entry)
             await self._save(entry, report)
+            if mail.queued and awaited():
+                report = await self._with_success_reports(mail, addresses, report)
             if mail.identity.may_have_twins and awaited():
                 # A twin would be given this result too, so it is used up before Postfix hears it.
                 self._apply_report(mail, entry, report.recipients)
@@ -120,6 +122,30 @@ class Runner:
                 entry.apply(events.HandedOver(same, reply.queue_id or "?"))
             else:
                 entry.apply(events.HandOverFailed(same, sanitize(str(reply)), _timing(situation)))
+
+    async def _with_success_reports(
+        self, mail: Mail, addresses: Sequence[Address], report: Report
+    ) -> Report:
+        """Like Postfix, it defers a delivered recipient until the report can be written."""
+        owed = [
+            address
+            for address in addresses
+            if address.wants_success_report
+            and (known := report.recipients[address.name]).state is State.ACCEPTED
+            and not known.finished
+        ]
+        try:
+            replies = await self._fallback.request_report(mail, owed) if owed else []
+            failed = {
+                to.name: str(said) for to, said in zip(owed, replies, strict=True) if not said.ok
+            }
+        except SmtpError as error:
+            failed = {address.name: str(error) for address in owed}
+        waiting = {
+            name: Recipient(dsn="4.3.0", text=sanitize(f"delivered, but not yet reported: {cause}"))
+            for name, cause in failed.items()
+        }
+        return Report({**report.recipients, **waiting}, report.entry) if waiting else report
 
     async def _save(self, entry: Entry, report: Report) -> None:
         recipients = report.recipients.values()

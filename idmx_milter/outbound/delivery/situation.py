@@ -1,5 +1,6 @@
 """Finds out what `plan` needs to know: the route, the rollout, and whether we can sign."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,15 @@ from idmx_milter.outbound.message.content import MAX_HEAD
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.signers import CannotSign, Signers
 from idmx_milter.outbound.trust import Trust
+from idmx_milter.postfix.conflicts import REQUIRE_TLS_FIELD
+from idmx_milter.postfix.routing_cache import PostfixRouting
+from idmx_milter.postfix.sender_routes import keeps_off_idmx
 from idmx_milter.postfix.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import typed_domain
 from idmx_milter.protocol.signature import Signer
 from idmx_milter.protocol.text import sanitize
+
+_REQUIRE_TLS = re.compile(rb"(?i)%s[ \t]*:\s*yes" % REQUIRE_TLS_FIELD.encode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +36,14 @@ class Situations:
         self,
         config: LiveConfig,
         watcher: SnapshotWatcher,
+        routing: PostfixRouting,
         discovery: Discovery,
         signers: Signers,
         trust: Trust,
     ) -> None:
         self._config = config
         self._watcher = watcher
+        self._routing = routing
         self._discovery = discovery
         self._signers = signers
         self._trust = trust
@@ -54,10 +62,13 @@ class Situations:
             preferred = reason
         else:
             preferred = sanitize(str(signer), 400) if isinstance(signer, CannotSign) else ""
+        relayed = reason if decision.choice is Choice.RELAYED else None
+        if decision.choice is not Choice.POSTFIX:
+            relayed = relayed or await self._own_route(mail)
         facts = Facts(
             outbound.schedule,
             rerouted=reason if decision.choice is Choice.POSTFIX else None,
-            relayed=reason if decision.choice is Choice.RELAYED else None,
+            relayed=relayed,
             smtp_preferred=preferred or None,
             uncarried={
                 address.name: f"IDMX cannot carry the recipient: {address.fault}"
@@ -66,6 +77,16 @@ class Situations:
             },
         )
         return Situation(facts, decision, signer)
+
+    async def _own_route(self, mail: Mail) -> str | None:
+        """Why this message must go by SMTP, whatever its domain."""
+        if any(map(_REQUIRE_TLS.match, mail.content.fields())):
+            return "its sender demands REQUIRETLS, which IDMX cannot pass on"
+        postfix, override = self._watcher.snapshot, self._config.current.outbound.override_relayhost
+        route = await self._routing.route_of(mail.written_sender, postfix)
+        if keeps_off_idmx(route, postfix, override):
+            return sanitize(f"a sender-dependent table routes its sender to {route}")
+        return None
 
     async def _signer(self, mail: Mail, trusted_before: bool) -> Signer:
         if mail.has_fallen_back:

@@ -21,6 +21,8 @@ from idmx_milter.outbound.lmtp.parser import (
 )
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.mail import Address, Mail
+from idmx_milter.postfix import names
+from idmx_milter.postfix.conflicts import fallback_asks_us
 from idmx_milter.postfix.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.text import sanitize
@@ -31,8 +33,8 @@ log = logging.getLogger(__name__)
 PATIENCE = 30  # then Postfix gets its lmtp process back, and the attempt goes on
 TOKEN = re.compile(r"\[idmx:([0-9a-f]{16})\]")
 
-# No DSN: Postfix then reports on a relayed message itself.
 _EXTENSIONS = ("PIPELINING", "8BITMIME", "SMTPUTF8", "ENHANCEDSTATUSCODES", "XFORWARD HELO IDENT")
+_RECEIPT = "250 2.0.0 report on mail that was accepted over IDMX"
 _CODES = {State.ACCEPTED: 250, State.HANDED_OVER: 250, State.REJECTED: 550}
 _OK = "250 2.0.0 Ok"
 
@@ -46,6 +48,10 @@ class _Transaction:
     recipients: list[tuple[Domain, Address]] = field(default_factory=list)
     failure: OSError | None = None
 
+    @property
+    def is_requeued_receipt(self) -> bool:
+        return self.forwarded.get("HELO") == names.RECEIPT_HELO and not self.content.body.size
+
 
 class LmtpSession:
     def __init__(
@@ -54,6 +60,7 @@ class LmtpSession:
         watcher: SnapshotWatcher,
         faults: LocalFaults,
         spool_directory: Path,
+        for_receipts: bool,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
@@ -61,6 +68,7 @@ class LmtpSession:
         self._watcher = watcher
         self._faults = faults
         self._spool_directory = spool_directory
+        self._for_receipts = for_receipts  # see Fallback.request_report
         self._reader = reader
         self._writer = writer
         self._parser = LmtpParser()
@@ -110,16 +118,17 @@ class LmtpSession:
             match command.verb:
                 case "LHLO":
                     self._transaction = None
-                    lines = "".join(
-                        f"250-{line}\r\n" for line in ("postfix-idmx", *_EXTENSIONS[:-1])
-                    )
-                    return f"{lines}250 {_EXTENSIONS[-1]}"
+                    # Without the hook, we could not have Postfix write a success report.
+                    dsn = not self._for_receipts and fallback_asks_us(self._watcher.snapshot)
+                    lines = ("postfix-idmx", *["DSN"] * dsn, *_EXTENSIONS[:-1])
+                    return "".join(f"250-{line}\r\n" for line in lines) + f"250 {_EXTENSIONS[-1]}"
                 case "XFORWARD":
                     self._forwarded |= parse_xforward(command.argument)
                 case "MAIL" if not transaction:
                     self._begin(*parse_path(command.argument))
                 case "RCPT" if transaction:
-                    address = Address.parse(parse_path(command.argument)[0])
+                    path, parameters = parse_path(command.argument)
+                    address = Address.parse(path, tuple(parameters))
                     if not (domain := address.domain):
                         return "451 4.1.2 IDMX needs a domain name; check transport_maps"
                     transaction.recipients.append((domain, address))
@@ -137,7 +146,9 @@ class LmtpSession:
         return _OK
 
     def _begin(self, sender: str, parameters: list[str]) -> None:
-        kept = tuple(p for p in parameters if p.upper().startswith(("BODY=", "SMTPUTF8")))
+        kept = tuple(
+            p for p in parameters if p.upper().startswith(("BODY=", "SMTPUTF8", "RET=", "ENVID="))
+        )
         content = MessageContent(self._spool_directory)
         address = Address.parse(sender) if sender else None
         self._transaction = _Transaction(address, kept, self._forwarded, content)
@@ -155,7 +166,9 @@ class LmtpSession:
         if not data.last:
             return
         self._transaction = None
-        if transaction.failure:
+        if self._for_receipts or transaction.is_requeued_receipt:
+            self._reply("\r\n".join([_RECEIPT] * len(transaction.recipients)))
+        elif transaction.failure:
             text = self._faults.report(transaction.forwarded.get("IDENT", ""), transaction.failure)
             self._reply("\r\n".join([f"452 4.3.1 {text}"] * len(transaction.recipients)))
         else:

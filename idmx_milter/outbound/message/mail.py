@@ -19,18 +19,23 @@ class Address:
     written: str
     mailbox: Mailbox | None
     fault: str = ""
+    parameters: tuple[str, ...] = ()  # of RCPT TO, for the fallback
 
     @classmethod
-    def parse(cls, written: str) -> "Address":
+    def parse(cls, written: str, parameters: tuple[str, ...] = ()) -> "Address":
         try:
-            return cls(written, Mailbox.from_smtp(written))
+            return cls(written, Mailbox.from_smtp(written), "", parameters)
         except ValueError as error:
-            return cls(written, None, str(error))
+            return cls(written, None, str(error), parameters)
 
     @property
     def name(self) -> str:
         """The same for every spelling of one mailbox."""
         return str(self.mailbox) if self.mailbox else self.written
+
+    @property
+    def wants_success_report(self) -> bool:
+        return any(p.startswith("NOTIFY=") and "SUCCESS" in p for p in self.parameters)
 
     @property
     def domain(self) -> Domain | None:
@@ -80,5 +85,5 @@ class Mail:
         return cls(sender, content, trace, identity, queued, fell_back, parameters)
 
     @property
-    def forwarded_id(self) -> str:
-        return self.identity.submission_id
+    def written_sender(self) -> str:
+        return self.sender.written if self.sender else ""

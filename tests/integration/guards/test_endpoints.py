@@ -39,10 +39,20 @@ def test_the_global_level_counts_and_so_does_an_exception_to_it(scene, host):
 def test_an_endpoint_inside_the_domain_or_named_in_only_satisfies_the_policy(scene):
     scene.advertise("peer.test", scene.receiver.name)
     named = scene.new_domain()
-    with scene.changed(smtp_tls_policy_maps=f"static:{{{SECURE}}}"):
+    with scene.changed(smtp_tls_policy_maps="static:secure"):
         assert scene.way("bob@peer.test") == TRANSPORT
         with scene.configured(outbound={"only": [named]}):
             scene.wait_for_way(named, MILTER)
+
+
+def test_dane_keeps_no_domain_off_idmx_but_a_fingerprint_does(scene, host):
+    scene.advertise("peer.test", scene.receiver.name)
+    hosted, table = scene.new_domain(), host.table("tls", "peer.test fingerprint match=00:11")
+    with scene.changed(smtp_tls_security_level="dane", smtp_tls_policy_maps=table):
+        assert scene.way(f"bob@{hosted}") == TRANSPORT
+        tag = host.send("pinned@peer.test")
+        host.wait_for_deferral("pinned@peer.test", "not verified")
+        assert not list(scene.copies(tag))
 
 
 def test_a_loopback_endpoint_needs_allow_networks(lab, scene):

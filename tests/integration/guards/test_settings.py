@@ -17,7 +17,7 @@ from tests.lab.scene import MILTER, RELAY, SMTP
         ("sender_dependent_default_transport_maps", "inline:{{@a.test=smtp:{}}}"),
     ],
 )
-def test_a_smart_host_gets_all_mail(scene, domain, parameter, value):
+def test_a_smart_host_gets_the_mail_that_it_got_before(scene, domain, parameter, value):
     with scene.changed(**{parameter: value.format(scene.relay)}):
         assert scene.way(f"bob@{domain}") == RELAY
         assert scene.way(f"bob@{scene.new_domain()}") == RELAY

@@ -1,0 +1,83 @@
+"""Settings under which any route of ours would change what the operator relies on."""
+
+import functools
+from collections.abc import Iterator
+
+from idmx_milter.postfix import names
+from idmx_milter.postfix.names import DELIVERY_STEPS, MAY_NAME_OUR_ROUTES, is_our_table
+from idmx_milter.postfix.sender_routes import (
+    fallback_filter,
+    has_sender_tables,
+    needing_clones,
+    route_without_tables,
+)
+from idmx_milter.postfix.snapshot import DOMAIN_LISTS, PostfixSnapshot
+
+REQUIRE_TLS_FIELD = "Require-TLS-ESMTP"
+_RUN_SETUP = "; run 'postfix-idmx setup'"
+
+
+@functools.lru_cache(1)
+def conflict_in(postfix: PostfixSnapshot) -> str | None:
+    """Blocks."""
+    return next(_conflicts(postfix), None)
+
+
+def fallback_asks_us(postfix: PostfixSnapshot) -> bool:
+    smtpd = postfix.settings.seen_by(postfix.settings.service(names.FALLBACK_SMTPD))
+    return f"unix:{names.FALLBACK_POLICY_SOCKET}" in smtpd.items("smtpd_data_restrictions")
+
+
+def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:
+    settings = postfix.routing
+    by_sender = has_sender_tables(settings)
+    if "transport_maps" in settings.items("parent_domain_matches_subdomains"):
+        yield "with transport_maps in parent_domain_matches_subdomains, routes catch subdomains"
+    if settings["default_filter_nexthop"] and not settings["relayhost"]:
+        yield "default_filter_nexthop would receive the mail that falls back"
+    if by_sender and postfix.smtp["smtp_generic_maps"]:
+        yield "smtp_generic_maps would hide the sender from the sender-dependent tables"
+    # In relay_domains, for one, our routes would open a relay.
+    for name in sorted(postfix.settings.parameters, key=lambda name: name not in DOMAIN_LISTS):
+        if name not in MAY_NAME_OUR_ROUTES and is_our_table(settings[name]):
+            yield f"{name} includes our routes, by way of $transport_maps{_RUN_SETUP}"
+    for name in _not_taken_over(postfix):
+        yield f"the IDMX services in master.cf lack the SMTP client's {name}{_RUN_SETUP}"
+    own_route = by_sender or fallback_filter(route_without_tables(postfix), postfix)
+    if own_route and not fallback_asks_us(postfix):
+        yield f"{names.FALLBACK_SMTPD} cannot take the route that Postfix would choose{_RUN_SETUP}"
+    yield from _hiding_requiretls(postfix)
+
+
+def _not_taken_over(postfix: PostfixSnapshot) -> Iterator[str]:
+    """Overrides of the operator's SMTP clients that the transport or the fallback would skip."""
+    settings, smtp = postfix.settings, postfix.settings.smtp_service
+    if not (transport := settings.service(names.TRANSPORT)):
+        return
+    for step in DELIVERY_STEPS if smtp else ():
+        applied = settings.seen_by(transport).items(f"lmtp_{step}")
+        if not set(postfix.smtp.items(f"smtp_{step}")).issubset(applied):
+            yield f"smtp_{step}"
+    clones = {names.clone_of(service.name): service for service in needing_clones(settings)}
+    for name, original in (clones | ({names.FALLBACK_TRANSPORT: smtp} if smtp else {})).items():
+        if (clone := settings.service(name)) is None:
+            yield f"clone {name}"
+            continue
+        own = {*names.DELIVERY_REWRITES, "syslog_name"}
+        for option, value in original.options.items():
+            if option.removeprefix("smtp_") not in own and clone.options.get(option) != value:
+                yield option
+
+
+def _hiding_requiretls(postfix: PostfixSnapshot) -> Iterator[str]:
+    """Over LMTP without TLS, only that header field tells us of the demand (Postfix 3.11)."""
+    settings = postfix.settings
+    if not settings.enabled("requiretls_enable"):
+        return
+    cleanups = (settings.seen_by(s) for s in settings.services if s.command == "cleanup")
+    if not all(cleanup.enabled("requiretls_esmtp_header") for cleanup in cleanups):
+        yield "with requiretls_esmtp_header = no, a sender's REQUIRETLS would be lost"
+    checks = settings.seen_by(settings.service(names.TRANSPORT)).items("lmtp_header_checks")
+    for action in postfix.lookup(checks, [f"{REQUIRE_TLS_FIELD}: yes"]).values():
+        if action.upper().startswith(("IGNORE", "STRIP", "REPLACE")):
+            yield f"smtp_header_checks remove {REQUIRE_TLS_FIELD}, so REQUIRETLS would be lost"

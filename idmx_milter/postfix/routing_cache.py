@@ -1,0 +1,54 @@
+"""Postfix's routing decisions for a running daemon, with few `postmap` processes."""
+
+from collections.abc import Mapping
+
+from idmx_milter.config.live import LiveConfig
+from idmx_milter.postfix.routing import Ruling, rule_on
+from idmx_milter.postfix.sender_routes import (
+    SmtpRoute,
+    has_sender_tables,
+    route_without_tables,
+    routes_of,
+)
+from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.threads import ask_tables
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.runtime.caches import BatchCache
+
+_LIFETIME = 10  # tables such as SQL change without a file that shows it
+
+
+class PostfixRouting:
+    def __init__(self, config: LiveConfig) -> None:
+        self._config = config
+        self._asked_under: tuple[PostfixSnapshot, bool] | None = None
+
+    async def ruling(self, domain: Domain, postfix: PostfixSnapshot, fresh: bool = False) -> Ruling:
+        self._follow(postfix)
+        return await self._rulings.get(domain, fresh)
+
+    async def rulings(
+        self, domains: list[Domain], postfix: PostfixSnapshot
+    ) -> Mapping[Domain, Ruling]:
+        """Always fresh."""
+        override = self._config.current.outbound.override_relayhost
+        return await ask_tables(lambda: rule_on(domains, postfix, override))
+
+    async def route_of(self, sender: str, postfix: PostfixSnapshot) -> SmtpRoute:
+        """Raises PostfixError if a table cannot be read."""
+        if not has_sender_tables(postfix.routing):
+            return route_without_tables(postfix)
+        self._follow(postfix)
+        return await self._routes.get(sender)
+
+    def _follow(self, postfix: PostfixSnapshot) -> None:
+        """What was answered under other settings is forgotten."""
+        basis = (postfix, self._config.current.outbound.override_relayhost)
+        if basis != self._asked_under:
+            self._asked_under = basis
+            self._rulings: BatchCache[Domain, Ruling] = BatchCache(
+                lambda domains: self.rulings(domains, postfix), _LIFETIME
+            )
+            self._routes: BatchCache[str, SmtpRoute] = BatchCache(
+                lambda senders: ask_tables(lambda: routes_of(senders, postfix)), _LIFETIME
+            )

@@ -1,0 +1,135 @@
+"""The transport and next hop that Postfix would choose for a sender's mail to other domains."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from idmx_milter.postfix import names
+from idmx_milter.postfix.domain_lists import listed_in
+from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.tls_policy import demand_of
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.protocol.mailbox import unquote
+
+# Each table, and the parameter that holds its key for the null sender.
+SENDER_TABLES = {
+    "sender_dependent_default_transport_maps": "empty_address_default_transport_maps_lookup_key",
+    "sender_dependent_relayhost_maps": "empty_address_relayhost_maps_lookup_key",
+}
+SENDS_NO_MAIL = ("error", "discard")
+# Postfix asks these about whole addresses only.
+_PATTERN_TABLES = ("regexp:", "pcre:", "tcp:", "socketmap:", "cidr:")
+
+
+@dataclass(frozen=True, slots=True)
+class SmtpRoute:
+    transport: str
+    next_hop: str  # empty for the recipient's MX
+
+    def __str__(self) -> str:
+        return f"{self.transport}:{self.next_hop}"
+
+
+def has_sender_tables(settings: Settings) -> bool:
+    return any(settings[parameter] for parameter in SENDER_TABLES)
+
+
+def route_without_tables(postfix: PostfixSnapshot) -> SmtpRoute:
+    return _route(postfix.routing, None, None)
+
+
+def routes_of(senders: Sequence[str], postfix: PostfixSnapshot) -> dict[str, SmtpRoute]:
+    """The null sender is the empty string. Blocks."""
+    transports, relays = (_find(table, senders, postfix) for table in SENDER_TABLES)
+    return {s: _route(postfix.routing, transports.get(s), relays.get(s)) for s in senders}
+
+
+def keeps_off_idmx(route: SmtpRoute, postfix: PostfixSnapshot, override: bool) -> bool:
+    """Whether a sender's route is one that IDMX must not stand in for."""
+    usual = route_without_tables(postfix)
+    if route.transport == usual.transport:
+        return not override and route.next_hop != usual.next_hop
+    service = postfix.settings.service(route.transport)
+    if not (override and service) or service.command in SENDS_NO_MAIL:
+        return True
+    own = postfix.settings.seen_by(service)
+    return route.transport in postfix.deferred_transports or (
+        service.command == "smtp"
+        and (
+            demand_of(None, own) not in (None, demand_of(None, postfix.smtp))
+            or own["smtp_tls_policy_maps"] != postfix.smtp["smtp_tls_policy_maps"]
+        )
+    )
+
+
+def fallback_filter(route: SmtpRoute, postfix: PostfixSnapshot) -> str | None:
+    """The content filter that takes `route`; None if it is the one that idmx-fallback has."""
+    settings = postfix.settings
+    service = settings.service(route.transport)
+    if service and service == settings.smtp_service:
+        if route.next_hop == settings["relayhost"]:
+            return None
+        return f"{names.FALLBACK_TRANSPORT}:{route.next_hop}"
+    if service and applied_already(service, settings):
+        return f"{names.clone_of(service.name)}:{route.next_hop}"
+    return str(route)
+
+
+def applied_already(service: Service, settings: Settings) -> list[str]:
+    """The rewrites of an SMTP client that our transport has made, so that it needs a clone."""
+    own, usual = settings.seen_by(service), settings.seen_by(settings.smtp_service)
+    parameters = (f"smtp_{name}" for name in names.DELIVERY_REWRITES)
+    same = [name for name in parameters if own[name] and own[name] == usual[name]]
+    return same if service.command == "smtp" else []
+
+
+def needing_clones(settings: Settings) -> list[Service]:
+    """A table in SQL cannot be listed, so any SMTP client may be a sender's."""
+    if not settings["sender_dependent_default_transport_maps"]:
+        return []
+    return [
+        service
+        for service in settings.services
+        if applied_already(service, settings)
+        and service != settings.smtp_service
+        and not names.is_our_service(service)
+    ]
+
+
+def _route(settings: Settings, transport: str | None, relay: str | None) -> SmtpRoute:
+    """As trivial-rewrite(8) combines them. A table's answer may be DUNNO."""
+    transport, relay = (None if (a or "").upper() == "DUNNO" else a for a in (transport, relay))
+    name, _, next_hop = (transport or settings["default_transport"]).partition(":")
+    return SmtpRoute(name, next_hop or relay or settings["relayhost"])
+
+
+def _find(parameter: str, senders: Sequence[str], postfix: PostfixSnapshot) -> dict[str, str]:
+    """Each sender's first entry: by address, without its extension, by user, then by domain."""
+    settings = postfix.routing
+    if not (tables := settings.items(parameter)):
+        return {}
+    domains = {Domain(sender.rpartition("@")[2].lower()) for sender in senders} - {""}
+    local = {settings.origin.lower(), *listed_in("mydestination", list(domains), postfix)}
+    addresses = {sender: sender or settings[SENDER_TABLES[parameter]] for sender in senders}
+    keys = {s: list(_keys(a, local, settings["recipient_delimiter"])) for s, a in addresses.items()}
+    fixed = [t for t in tables if not t.removeprefix("proxy:").startswith(_PATTERN_TABLES)]
+    found = postfix.lookup(fixed, (key for listed in keys.values() for key in listed))
+    if fixed != tables:
+        found |= postfix.lookup(tables, addresses.values())
+    hits = {sender: [found[k] for k in listed if k in found] for sender, listed in keys.items()}
+    return {sender: listed[0] for sender, listed in hits.items() if listed}
+
+
+def _keys(address: str, local_domains: set[str], delimiters: str) -> Iterator[str]:
+    yield address
+    user, at, domain = address.rpartition("@")
+    if not at:
+        return
+    user = unquote(user)
+    bare = min([user, *(user.partition(each)[0] or user for each in delimiters)], key=len)
+    for each in (user, bare):
+        yield from (f"{each}@{domain}", f'"{each}"@{domain}')[: 1 + (" " in each)]
+    if domain.lower() in local_domains:
+        yield from (user, bare)
+    yield f"@{domain}"

@@ -35,6 +35,7 @@ from idmx_milter.outbound.delivery.situation import Situations
 from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.lmtp.lanes import make_lanes
 from idmx_milter.outbound.lmtp.session import LmtpSession
+from idmx_milter.outbound.milter.aliases import AliasPrefetch
 from idmx_milter.outbound.milter.callbacks import Milter
 from idmx_milter.outbound.milter.direct import DirectDelivery
 from idmx_milter.outbound.milter.ports import PortChecks
@@ -134,7 +135,8 @@ class _Sender:
         self._prefetch = RoutePrefetch(live, watcher, discovery, self._counts)
         self._publisher = SnapshotPublisher(live, watcher, self._prefetch, ports, pacing)
         direct = DirectDelivery(live, watcher, ports, dispatcher, pacing, discovery.routed_since)
-        self._milter = Milter(self._publisher.latest, self._prefetch, direct, self._counts)
+        aliases = AliasPrefetch(self._prefetch.look_up_soon)
+        self._milter = Milter(self._publisher.latest, self._prefetch, aliases, direct, self._counts)
         self._retries = RetryScheduler(live, ledger, pacing, watcher)
         self._queue_sync = QueueSync(
             live, ledger, watcher, self._retries, self._faults, discovery.has_route

@@ -1,16 +1,14 @@
 """The transport and next hop that Postfix would choose for a sender's mail to other domains."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from idmx_milter.postfix import names
-from idmx_milter.postfix.domain_lists import listed_in
+from idmx_milter.postfix.address_tables import find_addresses
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.postfix.syntax import Service
 from idmx_milter.postfix.tls_policy import demand_of
-from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.mailbox import unquote
 
 # Each table, and the parameter that holds its key for the null sender.
 SENDER_TABLES = {
@@ -18,8 +16,6 @@ SENDER_TABLES = {
     "sender_dependent_relayhost_maps": "empty_address_relayhost_maps_lookup_key",
 }
 SENDS_NO_MAIL = ("error", "discard")
-# Postfix asks these about whole addresses only.
-_PATTERN_TABLES = ("regexp:", "pcre:", "tcp:", "socketmap:", "cidr:")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,31 +101,6 @@ def _route(settings: Settings, transport: str | None, relay: str | None) -> Smtp
 
 
 def _find(parameter: str, senders: Sequence[str], postfix: PostfixSnapshot) -> dict[str, str]:
-    """Each sender's first entry: by address, without its extension, by user, then by domain."""
-    settings = postfix.routing
-    if not (tables := settings.items(parameter)):
-        return {}
-    domains = {Domain(sender.rpartition("@")[2].lower()) for sender in senders} - {""}
-    local = {settings.origin.lower(), *listed_in("mydestination", list(domains), postfix)}
-    addresses = {sender: sender or settings[SENDER_TABLES[parameter]] for sender in senders}
-    keys = {s: list(_keys(a, local, settings["recipient_delimiter"])) for s, a in addresses.items()}
-    fixed = [t for t in tables if not t.removeprefix("proxy:").startswith(_PATTERN_TABLES)]
-    found = postfix.lookup(fixed, (key for listed in keys.values() for key in listed))
-    if fixed != tables:
-        found |= postfix.lookup(tables, addresses.values())
-    hits = {sender: [found[k] for k in listed if k in found] for sender, listed in keys.items()}
-    return {sender: listed[0] for sender, listed in hits.items() if listed}
-
-
-def _keys(address: str, local_domains: set[str], delimiters: str) -> Iterator[str]:
-    yield address
-    user, at, domain = address.rpartition("@")
-    if not at:
-        return
-    user = unquote(user)
-    bare = min([user, *(user.partition(each)[0] or user for each in delimiters)], key=len)
-    for each in (user, bare):
-        yield from (f"{each}@{domain}", f'"{each}"@{domain}')[: 1 + (" " in each)]
-    if domain.lower() in local_domains:
-        yield from (user, bare)
-    yield f"@{domain}"
+    null = postfix.routing[SENDER_TABLES[parameter]]
+    found = find_addresses(postfix.routing.items(parameter), [s or null for s in senders], postfix)
+    return {sender: found[sender or null] for sender in senders if (sender or null) in found}

@@ -14,6 +14,7 @@ from idmx_milter.runtime.caches import TtlCache
 MAX_IN_FLIGHT = 20  # to one domain
 MAX_IN_FLIGHT_AT_ADDRESS = 48  # for all the domains that it serves; our bridge allows a sender 64
 STALLED_AFTER = 5  # seconds without progress on any request
+_SLOW_FOR = 600  # unless a request is answered sooner
 _RECALL_AGAIN = 2  # Postfix ignores the call while it is still deferring the message
 _RECALLS = 3
 
@@ -43,18 +44,20 @@ class Slots:
 class Pacing:
     def __init__(self) -> None:
         self._slots: dict[str, Slots] = {}
+        self._lately_slow: TtlCache[str, bool] = TtlCache()
         self._failed: TtlCache[Peer, bool] = TtlCache()
         self._unconnectable: TtlCache[Peer, str] = TtlCache()
 
     def slow_domains(self) -> frozenset[str]:
         """Those for which a person who has pressed Send would wait in vain."""
-        return frozenset(filter(self.is_slow, self._slots))
+        lately = (name for name, _ in self._lately_slow.items())
+        return frozenset([*lately, *filter(self.is_slow, self._slots)])
 
     def is_slow(self, name: str) -> bool:
         slots = self._slots.get(name)
-        if slots is None or not slots.users:
-            return False
-        return slots.users >= slots.limit or slots.stalls_in <= 0
+        if slots and slots.users and (slots.users >= slots.limit or slots.stalls_in <= 0):
+            return True
+        return bool(self._lately_slow.get(name))
 
     def domain_slot(self, domain: Domain, row: int) -> AbstractAsyncContextManager[Slots]:
         return self._slot(domain, MAX_IN_FLIGHT, row)
@@ -77,6 +80,10 @@ class Pacing:
             try:
                 yield slots
             finally:
+                if slots.stalls_in <= 0:
+                    self._lately_slow.set(name, True, _SLOW_FOR)
+                else:
+                    self._lately_slow.forget(name)
                 slots.progress()
                 slots.semaphore.release()
         finally:

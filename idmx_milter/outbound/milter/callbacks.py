@@ -5,6 +5,7 @@ import concurrent.futures
 import functools
 import logging
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ import milter
 from idmx_milter.outbound.counts import Counts, MailPath
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.mail import domain_of
+from idmx_milter.outbound.milter.aliases import AliasPrefetch
+from idmx_milter.outbound.milter.allowance import Allowances
 from idmx_milter.outbound.milter.direct import PATIENCE, DirectDelivery
 from idmx_milter.outbound.milter.prefetch import DISCOVERY_WAIT, RoutePrefetch
 from idmx_milter.outbound.milter.submission import SmtpPath, Submission, Target
@@ -43,7 +46,7 @@ _ACTIONS = milter.DELRCPT | milter.SETSYMLIST
 # Asked for by name, so that the operator's milter_*_macros do not matter.
 _MACROS = {
     milter.M_CONNECT: "{daemon_port}",
-    milter.M_ENVFROM: "{auth_type} {mail_mailer}",
+    milter.M_ENVFROM: "{auth_type} {auth_authen} {mail_mailer}",
     milter.M_ENVRCPT: "{rcpt_mailer}",
     milter.M_DATA: "i",
     **dict.fromkeys((milter.M_HELO, milter.M_EOH, milter.M_EOM), ""),  # or each header brings some
@@ -56,6 +59,7 @@ class _SmtpClient:
     client_port: int
     server_port: int | None
     submission: Submission | None = None
+    name: str = ""  # whose allowance it uses: the login, the address, or none for `sendmail`
 
 
 class Milter:
@@ -65,11 +69,14 @@ class Milter:
         self,
         snapshot: Callable[[], MilterSnapshot],
         prefetch: RoutePrefetch,
+        aliases: AliasPrefetch,
         direct: DirectDelivery,
         counts: Counts,
     ) -> None:
         self._snapshot = snapshot
         self._prefetch = prefetch
+        self._aliases = aliases
+        self._allowances = Allowances()
         self._direct = direct
         self._counts = counts
         self._loop = asyncio.get_running_loop()
@@ -98,13 +105,16 @@ class Milter:
 
         threading.Thread(target=serve, name="libmilter", daemon=True).start()
 
-    def _wait(self, work: Coroutine[Any, Any, T], timeout: float) -> T:
+    def _wait(self, client: _SmtpClient, work: Coroutine[Any, Any, T], timeout: float) -> T:
+        began = time.monotonic()
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result(timeout)
         except concurrent.futures.TimeoutError:
             future.cancel()
             raise TimeoutError(f"no result in {timeout} s") from None
+        finally:
+            self._allowances.charge(client.name, began)
 
     def _connect(self, context: Context, _name: str, _family: int, address: object) -> int:
         client, port = address[:2] if isinstance(address, tuple) else ("", -1)
@@ -118,6 +128,7 @@ class Milter:
         connection: _SmtpClient = context.getpriv()
         # For `sendmail` mail Postfix makes up a client at port 0, and resolves no address.
         local = connection.client_port == 0 and not context.getsymval("{mail_mailer}")
+        connection.name = "" if local else context.getsymval("{auth_authen}") or connection.client
         connection.submission = Submission(
             _path(arguments),
             None if local else connection.client,
@@ -133,16 +144,23 @@ class Milter:
         return int(milter.NOREPLY)
 
     def _data(self, context: Context) -> int:
-        submission: Submission | None = context.getpriv().submission
-        known = self._snapshot()
+        connection: _SmtpClient = context.getpriv()
+        submission, known = connection.submission, self._snapshot()
         if submission is None or not self.accepting or known.config.outbound.rollout.mode == "off":
             return int(milter.ACCEPT)
         submission.queue_id = context.getsymval("i") or ""
-        verdict = triage(submission, known)
-        if verdict.look_up:
-            self._wait(self._prefetch.prepare(submission, verdict), DISCOVERY_WAIT + 1)
-        else:
+        patience = self._allowances.begin(connection.name, known.config.outbound.wait_allowance)
+        verdict = triage(submission, known, may_wait=patience > 0)
+        self._aliases.offer(verdict.maybe_aliases, known.postfix)
+        if not verdict.look_up:
             self._counts.add(MailPath.SMTP, len(verdict.remote))
+        elif patience and known.config.outbound.rollout.mode == "on":
+            preparing = self._prefetch.prepare(submission, verdict, patience)
+            self._wait(connection, preparing, DISCOVERY_WAIT + 1)
+        else:
+            asyncio.run_coroutine_threadsafe(
+                self._prefetch.prepare(submission, verdict, 0), self._loop
+            )
         if not verdict.collect:
             return int(milter.ACCEPT)  # its body need not pass through here
         submission.content = MessageContent(known.config.outbound_dir)
@@ -165,7 +183,7 @@ class Milter:
         submission, connection.submission = connection.submission, None
         if submission is None or not self.accepting:
             return int(milter.ACCEPT)
-        result = self._wait(self._direct.deliver(submission), PATIENCE + 2)
+        result = self._wait(connection, self._direct.deliver(submission), PATIENCE + 2)
         if result is None:
             return int(milter.ACCEPT)
         try:

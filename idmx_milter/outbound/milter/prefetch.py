@@ -5,6 +5,7 @@ import logging
 import sqlite3
 import time
 from collections import Counter
+from collections.abc import Mapping
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.discovery.decision import Choice, Decision
@@ -27,6 +28,7 @@ _MAX_LOOKUPS = 200
 _ABSENT_FOR = 300
 _REFUSED_FOR = 5
 _SLOW_FOR = 60
+_DEAD_AFTER = 2  # lookups in a row without a timely answer; then nobody waits until one has it
 
 
 class RoutePrefetch:
@@ -40,6 +42,7 @@ class RoutePrefetch:
         self._lookups: SingleFlight[Domain, Decision | None] = SingleFlight()
         self._answered: set[Domain] = set()  # DNS has spoken; the rest is local work
         self._in_vain: TtlCache[Domain, PostfixSnapshot] = TtlCache()
+        self._silent_in_a_row = 0
         self._slow: TtlCache[Domain, bool] = TtlCache()
 
     def forget(self) -> None:
@@ -48,27 +51,46 @@ class RoutePrefetch:
     def without_idmx(self, postfix: PostfixSnapshot) -> frozenset[Domain]:
         return frozenset(domain for domain, seen in self._in_vain.items() if seen is postfix)
 
-    async def prepare(self, submission: Submission, triage: Triage) -> None:
+    async def prepare(self, submission: Submission, triage: Triage, patience: float) -> None:
         """Looks its new domains up and waits a little for them, then counts the submission."""
         postfix = await self._watcher.current()
         domains = {domain for domain in triage.look_up if self._in_vain.get(domain) is not postfix}
         routed = {domain for domain in domains if self._discovery.routed_since(domain)}
         lookups = {domain: task for domain in domains - routed if (task := self._start(domain))}
-        deadline = time.monotonic() + DISCOVERY_WAIT
-        awaited = [domain for domain in lookups if not self._slow.get(domain)]
-        if submission.client is None and awaited:
-            await asyncio.wait([lookups[domain] for domain in awaited], timeout=PICKUP_DNS_WAIT)
-            awaited = [domain for domain in awaited if domain in self._answered]
-        if awaited:
-            await asyncio.wait([lookups[d] for d in awaited], timeout=deadline - time.monotonic())
+        observing = self._config.current.outbound.rollout.mode == "observe"
+        if observing or self._silent_in_a_row < _DEAD_AFTER:
+            patience = DISCOVERY_WAIT if observing else min(patience, DISCOVERY_WAIT)
+            await self._wait_for(lookups, patience, by_pickup=submission.client is None)
         decided = [task.result() for task in lookups.values() if task.done()]
         usable = {d.domain: d for d in decided if d and d.choice is Choice.IDMX}
-        if self._config.current.outbound.rollout.mode == "observe":
+        if observing:
             self._observe(submission, usable, postfix)
             routed = set()
         else:
             routed |= usable.keys()
         self._counts.add(MailPath.SMTP, sum(t.domain not in routed for t in triage.remote))
+
+    def look_up_soon(self, domain: Domain) -> None:
+        """For a domain that mail is on its way to, although no submission names it."""
+        known = self._in_vain.get(domain) or self._discovery.routed_since(domain)
+        if not (known or self._config.current.outbound.rollout.exclusion(domain)):
+            self._start(domain)
+
+    async def _wait_for(
+        self,
+        lookups: "Mapping[Domain, asyncio.Task[Decision | None]]",
+        patience: float,
+        by_pickup: bool,
+    ) -> None:
+        deadline = time.monotonic() + patience
+        awaited = [domain for domain in lookups if patience and not self._slow.get(domain)]
+        if by_pickup and awaited:
+            await asyncio.wait(
+                [lookups[d] for d in awaited], timeout=min(patience, PICKUP_DNS_WAIT)
+            )
+            awaited = [domain for domain in awaited if domain in self._answered]
+        if awaited:
+            await asyncio.wait([lookups[d] for d in awaited], timeout=deadline - time.monotonic())
 
     def _start(self, domain: Domain) -> "asyncio.Task[Decision | None] | None":
         if domain not in self._lookups.tasks and len(self._lookups.tasks) >= _MAX_LOOKUPS:
@@ -100,8 +122,10 @@ class RoutePrefetch:
             announcement = await self._discovery.find(domain)
             if time.monotonic() - started > DISCOVERY_WAIT:
                 self._slow.set(domain, True, _SLOW_FOR)  # do not keep the next sender waiting
+                self._silent_in_a_row += 1
             else:
                 self._slow.forget(domain)
+                self._silent_in_a_row = 0
             self._answered.add(domain)
             decision = await self._discovery.decide(domain, announcement)
         except (sqlite3.Error, PostfixError) as error:

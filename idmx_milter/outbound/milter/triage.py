@@ -6,6 +6,7 @@ from idmx_milter.config.model import Config
 from idmx_milter.outbound.message.mail import Address
 from idmx_milter.outbound.milter.submission import Submission, Target
 from idmx_milter.postfix import names
+from idmx_milter.postfix.address_tables import has_aliases
 from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain
 
@@ -25,17 +26,19 @@ class MilterSnapshot:
 class Triage:
     remote: list[Target]  # those that Postfix means to send by SMTP
     look_up: set[Domain]
+    maybe_aliases: list[str]
     collect: bool  # the milter may deliver it, and so needs its content
 
 
-def triage(submission: Submission, known: MilterSnapshot) -> Triage:
+def triage(submission: Submission, known: MilterSnapshot, may_wait: bool) -> Triage:
     """Postfix has accepted these recipients, so a stranger's are in our own domains."""
     config, rollout = known.config, known.config.outbound.rollout
     remote = [target for target in submission.targets if _is_remote(target, known)]
     domains = {target.domain for target in remote if target.domain}
     look_up = {d for d in domains - known.without_idmx if not rollout.exclusion(d)}
     collect = (
-        config.outbound.direct
+        may_wait
+        and config.outbound.direct
         and any(
             target.mailer == names.TRANSPORT and target.domain not in known.slow
             for target in submission.targets
@@ -43,7 +46,10 @@ def triage(submission: Submission, known: MilterSnapshot) -> Triage:
         and submission.server_port not in known.held_ports
         and _may_sign(submission, config)
     )
-    return Triage(remote, look_up, collect)
+    # For `sendmail` mail, Postfix does not say which recipients are its own.
+    leaving = (names.TRANSPORT, known.postfix.default_transport)
+    own = [target.path.bare for target in submission.targets if target.mailer not in leaving]
+    return Triage(remote, look_up, own if has_aliases(known.postfix) else [], collect)
 
 
 def _is_remote(target: Target, known: MilterSnapshot) -> bool:

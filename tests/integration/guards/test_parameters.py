@@ -40,6 +40,14 @@ def test_a_bounce_after_the_fallback_has_the_envelope_id_and_the_original_recipi
     assert b"secret body" not in bounce.raw
 
 
+def test_success_after_the_fallback_is_reported_once_by_the_last_hop(scene, host, strict):
+    tag = host.send("bob@strict.test", rcpt_options=["NOTIFY=SUCCESS"])
+    host.wait_for_mail(tag)
+    assert b"from idmx-fallback" in strict.wait_for_mail(tag)[0].head
+    scene.drain()
+    assert [block["Action"] for mail in host.mail(tag) for block in mail.report] == ["delivered"]
+
+
 def test_success_is_reported_once_and_only_for_those_who_asked(scene, host, peer):
     tag = new_tag()
     with host.smtp() as client:

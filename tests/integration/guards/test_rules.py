@@ -175,14 +175,6 @@ def test_each_bcc_copy_is_made_once(scene, host, peer, old):
         assert scene.ways(host.send(f"bob@{old}")) == copies
 
 
-def test_notify_success_brings_one_report(scene, host, both):
-    for recipient, way in both.items():
-        tag = host.send(recipient, rcpt_options=["NOTIFY=SUCCESS,FAILURE"])
-        assert scene.ways(tag) == {recipient: way, "alice@a.test": LOCAL}
-        [report] = host.mail(tag)
-        assert [block["Action"] for block in report.report] == ["relayed"]
-
-
 def test_address_verification_asks_the_mx(lab, scene, host):
     strict = lab.host("strict.test")
     scene.advertise("strict.test", scene.receiver.name)

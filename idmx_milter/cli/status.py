@@ -14,6 +14,7 @@ from idmx_milter.cli.output import columns, moment
 from idmx_milter.config.load import load_config
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
+from idmx_milter.outbound import tallies
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.state import Delivery, Recipient, State
 from idmx_milter.protocol.schedule import Schedule, Step, next_step
@@ -43,13 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config)
     report: dict[str, Any] = {"mode": config.outbound.rollout.mode, "routes": [], "held": []}
-    counted: Sequence[sqlite3.Row] = []
+    counted = tallies.Tally()
     for connection in _opened(store.store_path(config), store.MIGRATIONS):
         report["routes"] = _routes(connection, config)
     for connection in _opened(schema.ledger_path(config), schema.MIGRATIONS):
         schedule = config.outbound.schedule
         report["held"] = [row for d in schema.unfinished(connection) for row in _held(d, schedule)]
-        counted = schema.counts(connection)
+        counted = tallies.read(connection)
     report |= _counts(counted)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_describe(report)))
     return 0
@@ -101,9 +102,9 @@ def _next(recipient: Recipient, schedule: Schedule, in_doubt: bool) -> tuple[str
     return _STEPS[step], recipient.due
 
 
-def _counts(rows: Sequence[sqlite3.Row]) -> dict[str, Any]:
+def _counts(tally: tallies.Tally) -> dict[str, Any]:
     paths, observed = Counter[str](), Counter[str]()
-    for path, domain, recipients in rows:
+    for (path, domain), recipients in tally.paths.items():
         paths[path] += recipients
         if path == "observed":
             observed[domain] += recipients

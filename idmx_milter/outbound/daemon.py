@@ -33,7 +33,7 @@ from idmx_milter.outbound.delivery.post import Poster
 from idmx_milter.outbound.delivery.runner import Runner
 from idmx_milter.outbound.delivery.situation import Situations
 from idmx_milter.outbound.faults import LocalFaults
-from idmx_milter.outbound.lmtp.lanes import make_lanes
+from idmx_milter.outbound.lmtp.lanes import TableWithLanes, make_lanes
 from idmx_milter.outbound.lmtp.session import LmtpSession
 from idmx_milter.outbound.milter.aliases import AliasPrefetch
 from idmx_milter.outbound.milter.callbacks import Milter
@@ -85,7 +85,7 @@ async def open_discovery(
         fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         database = RecoveringDatabase(store.store_path(config), store.MIGRATIONS)
         cache, https = Cache(config.outbound_dir / "cache"), Https(config.outbound.ca_file)
-        table = RoutesTable(watcher.postfix, config.routes_table)
+        table = TableWithLanes(config, watcher, database)
         capabilities = CapabilityStore(https, cache, database, config.outbound.request_timeout)
         routing = PostfixRouting(live)
         discovery = Discovery(

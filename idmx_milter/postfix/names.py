@@ -33,18 +33,24 @@ DELIVERY_REWRITES = (
 )
 DELIVERY_STEPS = (*DELIVERY_REWRITES, "delivery_status_filter")
 
-# Postfix schedules by next hop. Each lane is a link to the one LMTP socket, so a backlog
-# for one domain does not stand in front of the others.
-LANE_COUNT = 256
+# Postfix schedules and logs by next hop. Each domain's is a link to the one LMTP socket, its lane,
+# so its backlog does not stand in front of the others, and `relay=` names it.
+LANES = "idmx/to"
+# What sun_path holds. Postfix connects by the relative path, in a chroot or not.
+_LONGEST_LANE = 107
 
 
-def lane(number: int) -> str:
-    return f"idmx/lane/{number}"
+def lane(domain: str | int) -> str:
+    """Lane 0 is for no domain, and always there. A name that is too long loses its start."""
+    if len(path := f"{LANES}/{domain}") > _LONGEST_LANE:
+        start = f"{LANES}/{zlib.crc32(path.encode()):08x}_"
+        return start + path[len(start) - _LONGEST_LANE :]
+    return path
 
 
 def route_for(domain: str) -> str:
     """The transport(5) result for an IDMX domain."""
-    return f"{TRANSPORT}:unix:{lane(zlib.crc32(domain.encode()) % LANE_COUNT)}"
+    return f"{TRANSPORT}:unix:{lane(domain)}"
 
 
 def clone_of(transport: str) -> str:

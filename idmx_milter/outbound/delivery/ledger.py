@@ -8,25 +8,29 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from idmx_milter.outbound import tallies
 from idmx_milter.outbound.delivery import machine, schema
 from idmx_milter.outbound.delivery.events import Event
 from idmx_milter.outbound.delivery.recognition import is_same_message, new_delivery
 from idmx_milter.outbound.delivery.state import Delivery
 from idmx_milter.outbound.message.mail import Mail
+from idmx_milter.outbound.message.tag import tag_in
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.database import Database
 
 _PURGE_BATCH = 2000
+_SAVE = "REPLACE INTO deliveries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _SUMMARY = "SELECT id, token, queue_id, wake_at, saved_at FROM deliveries"
 
 
 class Entry:
     """One delivery's place in the ledger. All who work on it share this object."""
 
-    __slots__ = ("__weakref__", "_delivery", "row", "running")
+    __slots__ = ("__weakref__", "_delivery", "row", "running", "tag")
 
-    def __init__(self, row: int, delivery: Delivery) -> None:
+    def __init__(self, row: int, delivery: Delivery, tag: str | None = None) -> None:
         self.row = row
+        self.tag = tag  # by which `send` finds it
         self.running: asyncio.Event | None = None  # set when the run under way has ended
         self._delivery = delivery
 
@@ -64,7 +68,8 @@ class Ledger:
                 if is_same_message(entry.delivery, mail.identity, handle, names):
                     return entry
         sender = mail.sender.name if mail.sender else ""
-        entry = Entry(next(self._rows), new_delivery(mail.identity, sender, domain, mail.queued))
+        delivery = new_delivery(mail.identity, sender, domain, mail.queued)
+        entry = Entry(next(self._rows), delivery, tag_in(mail.content.head))
         self._live[entry.row] = self._newest[entry.delivery.fingerprint, domain] = entry
         return entry
 
@@ -85,7 +90,7 @@ class Ledger:
         query = f"SELECT * FROM deliveries WHERE {where}"
         for row in self._database.reader.execute(query, values).fetchall():
             if (entry := self._live.get(row["id"])) is None:
-                entry = self._live[row["id"]] = Entry(row["id"], schema.decode(row))
+                entry = self._live[row["id"]] = Entry(row["id"], schema.decode(row), row["tag"])
             yield entry
 
     def save(self, entry: Entry, lazily: bool = False) -> "asyncio.Future[None]":
@@ -93,11 +98,11 @@ class Ledger:
         row = (
             *(entry.row, delivery.fingerprint, delivery.domain, delivery.token),
             *(delivery.queue_id, delivery.holds_route, delivery.wake_at(now), now),
-            *(schema.encode_state(delivery), delivery.head),
+            *(schema.encode_state(delivery), delivery.head, entry.tag),
         )
 
         def change(connection: sqlite3.Connection) -> None:
-            connection.execute("REPLACE INTO deliveries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            connection.execute(_SAVE, row)
 
         written = (self._database.write_later if lazily else self._database.write)(change)
         written.add_done_callback(lambda _: self._landed(entry, written))
@@ -122,8 +127,7 @@ class Ledger:
         return self._summaries("wake_at IS NOT NULL")
 
     def count_unfinished(self) -> int:
-        query = "SELECT count(*) FROM deliveries WHERE wake_at IS NOT NULL"
-        return int(self._database.reader.execute(query).fetchone()[0])
+        return schema.count_unfinished(self._database.reader)
 
     def due(self, now: float, limit: int) -> list[Summary]:
         return self._summaries("wake_at <= ? ORDER BY wake_at LIMIT ?", now, limit)
@@ -149,16 +153,12 @@ class Ledger:
             await asyncio.sleep(0)
             after = rows[-1].row
 
-    async def add_counts(self, rows: Sequence[tuple[int, str, str, int]]) -> None:
-        """Each row is a day, a path, a domain and a number of recipients."""
-        await self._write(
-            "INSERT INTO counts VALUES (?, ?, ?, ?) ON CONFLICT (day, path, domain)"
-            " DO UPDATE SET recipients = recipients + excluded.recipients",
-            rows,
-        )
+    async def add_counts(self, tally: tallies.Tally) -> None:
+        day = int(time.time() // 86_400)
+        await self._database.write(lambda connection: tallies.add(connection, day, tally))
 
     async def forget_counts(self, before_day: int) -> None:
-        await self._write("DELETE FROM counts WHERE day < ?", [(before_day,)])
+        await self._database.write(lambda connection: tallies.forget(connection, before_day))
 
     def _summaries(self, where: str, *values: object) -> list[Summary]:
         rows = self._database.reader.execute(f"{_SUMMARY} WHERE {where}", values)

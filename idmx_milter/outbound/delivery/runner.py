@@ -25,8 +25,6 @@ from idmx_milter.protocol.text import sanitize
 
 log = logging.getLogger(__name__)
 
-_PATHS = {State.REJECTED: MailPath.REJECTED, State.HANDED_OVER: MailPath.FALLBACK}
-
 
 @dataclass(frozen=True, slots=True)
 class Report:
@@ -165,11 +163,20 @@ class Runner:
         before = entry.delivery.recipients
         entry.apply(events.Reported(heard, mail.identity.queue_id))
         for name in heard:
-            if (recipient := entry.delivery.recipients[name]).finished and not before[
-                name
-            ].finished:
-                by_idmx = MailPath.TRANSPORT if mail.queued else MailPath.DIRECT
-                self._counts.add(_PATHS.get(recipient.state, by_idmx))
+            recipient = entry.delivery.recipients[name]
+            if recipient.finished and not before[name].finished:
+                self._count(mail, entry.delivery.domain, recipient)
+
+    def _count(self, mail: Mail, domain: Domain, recipient: Recipient) -> None:
+        if recipient.state is State.REJECTED:
+            self._counts.add(MailPath.REJECTED, 1, domain)
+        elif recipient.state is State.HANDED_OVER:
+            reason = recipient.text.partition(": ")[2]  # after the new queue ID
+            self._counts.add(MailPath.FALLBACK, 1, domain, reason)
+        else:
+            path = MailPath.TRANSPORT if mail.queued else MailPath.DIRECT
+            took = time.time() - recipient.history.first_attempt if recipient.history else 0
+            self._counts.add_accepted(path, domain, took)
 
 
 def _decide(entry: Entry, names: Sequence[str], situation: Situation) -> list[str]:

@@ -46,6 +46,24 @@ MIGRATIONS = (
     """,
     # In format 2, `state` also holds the identity, pauses and the time of the last attempt.
     "DROP TABLE authenticated",
+    """
+    ALTER TABLE deliveries ADD tag TEXT;  -- of a message from `send`
+    CREATE INDEX deliveries_by_tag ON deliveries (tag) WHERE tag IS NOT NULL;
+    CREATE TABLE latencies (
+        day INTEGER NOT NULL,
+        domain TEXT NOT NULL,
+        within INTEGER NOT NULL,  -- milliseconds
+        recipients INTEGER NOT NULL,
+        PRIMARY KEY (day, domain, within)
+    ) WITHOUT ROWID;
+    CREATE TABLE smtp_reasons (
+        day INTEGER NOT NULL,
+        reason TEXT NOT NULL,
+        example TEXT NOT NULL DEFAULT '',  -- the latest domain
+        recipients INTEGER NOT NULL,
+        PRIMARY KEY (day, reason)
+    ) WITHOUT ROWID
+    """,
 )
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
@@ -65,6 +83,17 @@ def unfinished(
     """The one that is due next comes first."""
     query = "SELECT * FROM deliveries WHERE wake_at IS NOT NULL AND saved_at < ? ORDER BY wake_at"
     return map(decode, connection.execute(query, [saved_before]))
+
+
+def count_unfinished(connection: sqlite3.Connection) -> int:
+    query = "SELECT count(*) FROM deliveries WHERE wake_at IS NOT NULL"
+    return int(connection.execute(query).fetchone()[0])
+
+
+def tagged(connection: sqlite3.Connection, tag: str) -> list[tuple[float, Delivery]]:
+    """The deliveries of a message from `send`, each with the time when it was last saved."""
+    rows = connection.execute("SELECT * FROM deliveries WHERE tag = ? ORDER BY id", [tag])
+    return [(row["saved_at"], decode(row)) for row in rows]
 
 
 def encode_state(delivery: Delivery) -> str:
@@ -138,7 +167,3 @@ def _decode_request(
     key: str, boundary: str, envelope: str, recipients: list[str], in_doubt_at: str | None
 ) -> Request:
     return Request(key, Framing(boundary, envelope.encode()), tuple(recipients), in_doubt_at)
-
-
-def counts(connection: sqlite3.Connection) -> list[sqlite3.Row]:
-    return connection.execute("SELECT path, domain, recipients FROM counts").fetchall()

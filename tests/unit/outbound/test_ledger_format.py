@@ -10,6 +10,7 @@ import pytest
 
 from idmx_milter.discovery import store
 from idmx_milter.discovery.endpoint import Advertisement, Endpoint
+from idmx_milter.outbound import tallies
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.ledger import Ledger
 from idmx_milter.outbound.delivery.state import Pause, Recipient, State
@@ -86,6 +87,26 @@ def test_a_ledger_of_format_2_opens_whole(tmp_path):
     assert (recipient.history.last_attempt, recipient.pause) == (101, Pause(220, 1))
     assert (delivery.submission_id, delivery.labels) == ("4B1C2D", "0123456789abcdef")
     assert schema.encode_state(delivery) == stored
+
+
+@pytest.mark.parametrize("migrated", [True, False])
+def test_counts_of_format_2_are_read_before_and_after_the_migration(tmp_path, migrated):
+    migrations = schema.MIGRATIONS if migrated else schema.MIGRATIONS[:2]
+    with closing(open_durable(tmp_path / "db", schema.MIGRATIONS[:2])) as ledger:
+        ledger.execute("INSERT INTO counts VALUES (1, 'direct', '', 7)")
+    with closing(open_durable(tmp_path / "db", migrations)) as ledger:
+        assert tallies.read(ledger) == tallies.Tally({("direct", ""): 7})
+
+
+def test_a_ledger_of_format_3_opens_whole(tmp_path):
+    with restored(tmp_path, "ledger-3.sql", schema.MIGRATIONS) as ledger:
+        assert schema.tagged(ledger, "0123456789abcdef") == [(160, *schema.unfinished(ledger))]
+        assert tallies.read(ledger) == tallies.Tally(
+            {("direct", "example.net"): 2, ("fallback", "example.com"): 1},
+            {("example.net", 50): 2},
+            {"outbound.never names it": 1},
+            {"outbound.never names it": "example.com"},
+        )
 
 
 def test_pins_and_routes_of_format_1_open_whole(tmp_path):

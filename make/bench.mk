@@ -5,6 +5,7 @@ SOAK ?=
 .PHONY: bench soak
 
 bench: lab
+	@tools/scripts/install-packages $(STACK_PACKAGES)
 	@tools/scripts/in-lab $(BIN)/python -m tools.bench $(BENCH)
 
 soak: lab

@@ -1,4 +1,4 @@
-"""Measures IDMX beside SMTP. It fails if a message goes astray, not if a target is missed."""
+"""Measures IDMX beside SMTP. It fails if a message is lost or goes the wrong way."""
 
 import argparse
 import os
@@ -6,32 +6,34 @@ import platform
 import re
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from tests.lab import Lab
 from tests.lab.namespace import run
 from tools.bench.results import cpu_table, results_table
-from tools.bench.rig import Rig
-from tools.bench.rows import ROWS, Plan
+from tools.bench.rig import open_rig
+from tools.bench.rows import QUICK, ROWS, Plan
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(
         prog="python -m tools.bench",
         description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {name:10}{row.__doc__}" for name, row in ROWS.items()),
+        epilog="rows:\n" + "\n".join(f"  {name:12}{row.__doc__}" for name, row in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all")
-    parser.add_argument("--rounds", type=int, default=Plan.rounds, help="default: %(default)s")
-    parser.add_argument("--scale", type=float, default=1, help="of every count and of the 25 MiB")
+    parser.add_argument("--rounds", type=int, help=f"default: {Plan.rounds}")
+    parser.add_argument("--scale", type=float, help="of every count and of the 25 MiB")
+    parser.add_argument("--quick", action="store_true", help="one round at a tenth of the size")
     parser.add_argument("--cpu", action="store_true", help="add CPU time per message, by process")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no row is called {min(unknown)}; there are {', '.join(ROWS)}")
-    if arguments.rounds < 1 or arguments.scale <= 0:
+    given = {k: v for k in ("rounds", "scale") if (v := getattr(arguments, k)) is not None}
+    if any(value <= 0 for value in given.values()):
         parser.error("--rounds and --scale must be above zero")
-    return arguments
+    return arguments, replace(QUICK if arguments.quick else Plan(), **given)
 
 
 def machine():
@@ -44,21 +46,16 @@ def machine():
 
 
 def main():
-    arguments = parse_arguments()
-    plan, results = Plan(arguments.rounds, arguments.scale), []
-    with Lab() as lab:
-        rig = Rig(lab)
-        try:
+    arguments, plan = parse_arguments()
+    results = []
+    try:
+        with open_rig() as rig:
             for name in dict.fromkeys(arguments.rows or ROWS):
                 began = time.monotonic()
                 results += ROWS[name](rig, plan)
                 print(f"{name}: done in {time.monotonic() - began:.0f} s", file=sys.stderr)
-        except AssertionError:
-            for title, text in lab.logs(lines=10):
-                print(f"--- {title}\n{text}", file=sys.stderr)
-            raise
-        finally:
-            print(f"\n{results_table(results)}\n")
+    finally:
+        print(f"\n{results_table(results)}\n")
     if arguments.cpu:
         print(f"{cpu_table(results)}\n")
     print(f"{machine()}. Rounds: {plan.rounds}; scale: {plan.scale:g}.")

@@ -16,7 +16,7 @@ def cpu_seconds(pids):
             fields = path.read_text().rpartition(")")[2].split()
             for pid in (path.parent.name, fields[1]):
                 ticks[int(pid)] += sum(map(int, fields[11:15]))
-    return {name: ticks[pid] * _TICK for name, pid in pids.items()}
+    return Counter({name: ticks[pid] * _TICK for name, pid in pids.items()})
 
 
 def master_pid(host):

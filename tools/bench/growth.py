@@ -10,16 +10,10 @@ from idmx_milter.outbound.delivery.pacing import MAX_IN_FLIGHT
 from idmx_milter.postfix import names
 from idmx_milter.runtime.database import open_durable
 from tests.lab import answers, wait_for
-from tools.bench.results import Figure, Result
-from tools.bench.rig import MILTER, NEAR, TRANSPORT, Sample, patience, submit
-from tools.bench.speed import alternate, figures, throughput
-
-FLAT = 1.25  # what ten times the stored entries may cost
-_SENDING = ("milter", "policy", "sending Postfix")
-
-
-def _cpu(samples, processes):
-    return figures(samples, " ms", lambda s: 1000 * sum(s.cpu[name] for name in processes)).values()
+from tools.bench.clients import patience, submit
+from tools.bench.results import Figure, Result, cpu_times, rates
+from tools.bench.rig import FAR, IDMX, NEAR, SMTP, TRANSPORT, Destination, Sample, cpu
+from tools.bench.speed import alternate, throughput
 
 
 @contextlib.contextmanager
@@ -51,12 +45,12 @@ def policy(rig, plan):
     few, many = (Figure(label, values, " µs") for label, values in taken.items())
     for host, _ in hosts.values():
         host.stop()
-    yield Result("Policy lookup", many, few, at_most=2)
+    yield Result("Policy lookup", many, few)
 
 
 def _routing_host(rig, count):
     """Only its policy daemon runs, so nothing asks DNS about these made-up domains."""
-    host = rig.lab.host(f"routes{count}.test", sends=True, start=False)
+    host = rig.lab.host(f"routes{count}.test", sends=True, config=rig.defaults, start=False)
     host.cli("setup")
     config, now = load_config(host.config_file), time.time()
     domains, later = [f"domain{number}.test" for number in range(count)], now + 86_400
@@ -70,42 +64,37 @@ def _routing_host(rig, count):
     return host, domains
 
 
-def held(rig, plan):
-    """cost per message with 10,000 held deliveries against 1,000"""
-    busy = rig.lab.receiver(
-        "busy.test", answers.problem(429, "rate_limited", {"retry-after": "3600"})
-    )
-    step, routes = plan.scaled(200), {}
-    totals = [times * max(step * plan.rounds, plan.scaled(1000)) for times in (1, 10)]
-    for total in totals:
-        sender = rig.new_sender(MILTER)
-        routes[f"{total:,} held"] = rig.route(MILTER, NEAR, sender)
-        sender.cli("discover", busy.domain)
-        if before_timing := total - step * plan.rounds:
-            _hold(rig, sender, busy, before_timing)
-    holding = alternate(routes, plan.rounds, lambda route: _hold(rig, route.sender, busy, step))
-    few, many = _cpu(holding, _SENDING)
-    yield Result("Sender's CPU to hold a message", many, few, at_most=FLAT)
-    few, many = _cpu(throughput(rig, routes, plan.rounds, plan.scaled(600)), _SENDING)
-    yield Result("Sender's CPU to deliver a message", many, few, at_most=FLAT)
-    for route, total in zip(routes.values(), totals, strict=True):
-        reasons = [to["delay_reason"] for m in route.sender.queue() for to in m["recipients"]]
-        assert sum("rate_limited" in reason for reason in reasons) == len(reasons) == total
-        route.sender.stop()
+def backlog(rig, plan):
+    """20,000 messages queued in an outage and then drained, against 1,000"""
+    small, large = plan.scaled(1000), plan.scaled(20_000)
+    queued, drained = {}, {}
+    for kind, count in ((SMTP, small), (IDMX, small), (IDMX, large)):
+        label = f"{kind}, {count:,}"
+        queued[label], drained[label] = ([sample] for sample in _outage(rig, kind, count))
+    _, few, many = cpu_times(queued, ("milter", "policy", "sending Postfix")).values()
+    yield Result("Sender's CPU to queue a message in an outage", many, few)
+    smtp, few, many = rates(drained).values()
+    yield Result("Draining the queue, 50 ms round trip", few, smtp)
+    yield Result("Draining the queue, 50 ms round trip", many, few)
 
 
-def _hold(rig, sender, busy, count):
+def _outage(rig, kind, count):
+    route = rig.route(kind, FAR, rig.new_sender(kind))
+    sender, link = route.sender, rig.receiver.links[FAR]
+
     def waiting():
         return any(any((sender.queue_dir / name).iterdir()) for name in ("incoming", "active"))
 
-    before, began = rig.cpu(sender, rig.receiver), time.monotonic()
-    submit(sender, busy.domain, count)
+    link.kill()
+    before, began = cpu(route), time.monotonic()
+    submit(sender, FAR, count)
     wait_for(lambda: not waiting(), f"{count} deferrals", patience(count))
-    elapsed, after = time.monotonic() - began, rig.cpu(sender, rig.receiver)
-    busy.posts.clear()
-    return Sample(
-        elapsed / count, {name: (after[name] - before[name]) / count for name in _SENDING}
-    )
+    elapsed = time.monotonic() - began
+    queued = Sample(count, elapsed, elapsed, cpu(route) - before)
+    link.start()
+    drained = rig.measure(route, count, lambda: sender.tool("postqueue", "-f"))
+    sender.stop()
+    return queued, drained
 
 
 def stalled(rig, plan):
@@ -118,7 +107,7 @@ def stalled(rig, plan):
     taken = []
 
     def backlog_is_deferred():
-        taken.append(1000 * rig.one(route).elapsed)
+        taken.append(1000 * rig.one(route).delivered)
         return len(list((sender.queue_dir / "active").iterdir())) <= MAX_IN_FLIGHT
 
     wait_for(backlog_is_deferred, f"{count} deferrals", patience(count))
@@ -126,7 +115,7 @@ def stalled(rig, plan):
     sender.milter.kill()  # it would wait for the stalled requests
     sender.stop()
     slowest = Figure(f"slowest of {len(taken)}", [max(taken)], " ms")
-    yield Result(f"One message beside {count:,} for a stalled domain", slowest, at_most=1000)
+    yield Result(f"One message beside {count:,} for a stalled domain", slowest)
 
 
 def records(rig, plan):
@@ -134,11 +123,11 @@ def records(rig, plan):
     routes = {}
     for count in (plan.scaled(100_000), plan.scaled(1_000_000)):
         host = _receiver_with_records(rig, count)
-        routes[f"{count:,} records"] = rig.route(MILTER, host.domain, receiver=host)
-    few, many = _cpu(throughput(rig, routes, plan.rounds, plan.scaled(600)), ["bridge"])
+        routes[f"{count:,} records"] = rig.route(IDMX, host.domain, receiver=Destination(host))
+    few, many = cpu_times(throughput(rig, routes, plan, 600, settled=False), ["bridge"]).values()
     for route in routes.values():
-        route.receiver.stop()
-    yield Result("Bridge's CPU per message", many, few, at_most=FLAT)
+        route.receiver.host.stop()
+    yield Result("Bridge's CPU per message", many, few)
 
 
 def _receiver_with_records(rig, count):
@@ -157,9 +146,9 @@ def _receiver_with_records(rig, count):
 
 def memory(rig, plan):
     """memory of the three daemons, idle after all the rows before it"""
-    route = rig.route(MILTER, NEAR)
+    route = rig.route(IDMX, NEAR)
     rig.many(route, plan.scaled(200))
-    daemons = (route.sender.milter, route.sender.policy, route.receiver.bridge)
+    daemons = (route.sender.milter, route.sender.policy, route.receiver.host.bridge)
     sizes = [daemon.memory() / 2**20 for daemon in daemons]
     label = "milter {:.0f}, policy {:.0f}, bridge {:.0f}".format(*sizes)
-    yield Result("Resident memory, idle", Figure(label, [sum(sizes)], " MiB"), at_most=200)
+    yield Result("Resident memory, idle", Figure(label, [sum(sizes)], " MiB"))

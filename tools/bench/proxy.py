@@ -4,39 +4,30 @@ import asyncio
 import collections
 import signal
 import sys
-from pathlib import Path
 
 import uvloop
 
-from tests.lab.process import Process
+from tools.bench.service import Service
 
 PORTS = (25, 443)
 WINDOW = 4 << 20  # unacknowledged bytes in one direction; Linux's default limit
 MAX_CONNECTIONS = 500
 
 
-class Proxy(Process):
+class Proxy(Service):
     """Listens at `address`, and relays to the same port of `target`."""
 
     def __init__(self, lab, target, round_trip):
         self.address = lab.new_address()
-        command = [sys.executable, "-m", __name__, self.address, target, round_trip]
-        output = lab.directory / f"proxy-{self.address}.output"
-        super().__init__(command, output, cwd=Path(__file__).parents[2])
-        lab.on_exit(self.stop)
-        self.start()
-
-    def start(self):
-        self._expect("listening", self.launch)
+        super().__init__(lab, __name__, f"proxy-{self.address}", self.address, target, round_trip)
 
     def cut(self):
         """Drops every connection, with whatever is on its way."""
-        self._expect("cut", lambda: self.signal(signal.SIGUSR1))
+        self.command_by(signal.SIGUSR1, "cut")
 
-    def _expect(self, word, action):
-        seen = self.output().count(word)
-        action()
-        self.wait_until(lambda: self.output().count(word) > seen)
+    def mute(self):
+        """The connections that are open stay so, but nothing more from `target` gets through."""
+        self.command_by(signal.SIGUSR2, "muted")
 
 
 class End(asyncio.Protocol):
@@ -47,6 +38,7 @@ class End(asyncio.Protocol):
         self.one_way = one_way
         self.other = self.transport = None
         self.sends_from = 0
+        self.muted = False
         self._line = collections.deque()  # of (due, data); empty data closes
         self._unacknowledged = 0
         self._blocked = False  # the other socket's buffer is full
@@ -80,6 +72,8 @@ class End(asyncio.Protocol):
         while self._line and self._line[0][0] <= self.loop.time() + 0.0005:  # timers count in ms
             _, data = self._line.popleft()
             passed += len(data)
+            if self.muted:
+                continue
             if not data:
                 out.close()
             elif not out.is_closing():
@@ -142,11 +136,17 @@ async def serve(address, target, round_trip):
             client.cut()
         print("cut", flush=True)
 
+    def mute():
+        for client in clients:
+            client.other.muted = True
+        print("muted", flush=True)
+
     for port in PORTS:
         await loop.create_server(
             lambda port=port: ClientEnd(round_trip / 2, (target, port), clients), address, port
         )
     loop.add_signal_handler(signal.SIGUSR1, cut)
+    loop.add_signal_handler(signal.SIGUSR2, mute)
     print("listening", flush=True)
     await asyncio.Event().wait()
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from statistics import median
 
-PROCESSES = ("milter", "policy", "bridge", "sending Postfix", "receiving Postfix", "proxy")
+DAEMONS, POSTFIX = ("milter", "policy", "bridge"), ("sending Postfix", "receiving Postfix")
+PROCESSES = (*DAEMONS, *POSTFIX, "proxy")
 
 
 @dataclass(frozen=True)
@@ -27,33 +28,41 @@ class Figure:
 
 @dataclass(frozen=True)
 class Result:
-    """The limits apply to the ratio, or to the figure itself if there is no baseline."""
-
     work: str
     figure: Figure
     baseline: Figure | None = None
-    at_least: float | None = None
-    at_most: float | None = None
 
     @property
-    def value(self):
-        if self.baseline is None:
-            return self.figure.median
+    def ratio(self):
         # A run of a few messages can take less CPU time than /proc shows.
-        return self.figure.median / self.baseline.median if self.baseline.median else float("nan")
-
-    @property
-    def target(self):
-        unit = "×" if self.baseline else self.figure.unit
-        if self.at_least:
-            return f"≥ {self.at_least:g}{unit}: {_verdict(self.value >= self.at_least)}"
-        if self.at_most:
-            return f"≤ {self.at_most:g}{unit}: {_verdict(self.value <= self.at_most)}"
+        if self.baseline and self.baseline.median:
+            return f"{self.figure.median / self.baseline.median:.2f}×"
         return ""
 
 
-def _verdict(met):
-    return "met" if met else "**missed**"
+def figures(samples, unit, value):
+    """A figure for each label in `samples`."""
+    return {
+        label: Figure(label, [value(sample) for sample in taken], unit, taken)
+        for label, taken in samples.items()
+    }
+
+
+def rates(samples):
+    return figures(samples, "/s", lambda sample: sample.count / sample.delivered)
+
+
+def times(samples):
+    return figures(samples, " ms", lambda sample: 1000 * sample.delivered)
+
+
+def hand_over_times(samples):
+    return figures(samples, " ms", lambda sample: 1000 * sample.handed_over)
+
+
+def cpu_times(samples, processes):
+    """For each message."""
+    return figures(samples, " ms", lambda s: 1000 * sum(s.cpu[p] for p in processes) / s.count)
 
 
 def _number(value):
@@ -65,17 +74,8 @@ def _table(heads, rows):
 
 
 def results_table(results):
-    rows = [
-        [
-            r.work,
-            str(r.figure),
-            str(r.baseline or ""),
-            f"{r.value:.2f}×" * bool(r.baseline),
-            r.target,
-        ]
-        for r in results
-    ]
-    return _table(["Work", "Measured", "Against", "Ratio", "Target"], rows)
+    rows = [[r.work, str(r.figure), str(r.baseline or ""), r.ratio] for r in results]
+    return _table(["Work", "Measured", "Against", "Ratio"], rows)
 
 
 def cpu_table(results):
@@ -83,11 +83,11 @@ def cpu_table(results):
     rows = {}
     for result in results:
         for figure in filter(None, (result.figure, result.baseline)):
-            if samples := figure.samples:
-                means = [
-                    1000 * sum(sample.cpu.get(name, 0) for sample in samples) / len(samples)
-                    for name in PROCESSES
-                ]
+            samples = figure.samples
+            if count := sum(sample.count for sample in samples):
+                means = [1000 * sum(s.cpu[name] for s in samples) / count for name in PROCESSES]
                 cells = [f"{mean:.2f}" for mean in (*means, sum(means))]
-                rows[result.work, figure.label] = [result.work, figure.label, *cells]
-    return _table(["CPU, ms per message", "Path", *PROCESSES, "all"], list(rows.values()))
+                share = f"{sum(sample.by_milter for sample in samples) / count:.0%}"
+                rows.setdefault(id(samples), [result.work, figure.label, *cells, share])
+    heads = ["CPU, ms per message", "Path", *PROCESSES, "all", "sent by the milter"]
+    return _table(heads, list(rows.values()))

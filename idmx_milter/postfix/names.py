@@ -18,8 +18,14 @@ FALLBACK_CLEANUP = "idmx-cleanup"
 FALLBACK_TRANSPORT = "idmx-smtp"
 RECEIPT_HELO = "idmx-receipt"
 INBOUND_SMTPD = "idmx-in"
+INBOUND_POSTSCREEN = "idmx-in-screen"
+INBOUND_DNSBLOG = "idmx-in-dnsblog"
 
-_OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-smtp(-.+)?|-in(-\w+)?)?")
+# Empty in main.cf, where header_checks names it. A copy of cleanup sets it.
+HEADER_CHECKS_HOOK = "idmx_header_checks"
+RESULTS_SECRET = "idmx_results_secret"
+
+_OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-smtp(-.+)?|-in(-.+)?)?")
 MAY_NAME_OUR_ROUTES = ("transport_maps", "proxy_read_maps")
 
 # What Postfix's SMTP client does to a message on its way out. The transport does it in

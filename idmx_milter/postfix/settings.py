@@ -34,7 +34,8 @@ class Settings:
 
     def service(self, name: str) -> Service | None:
         """An internal service: `smtp` is the client, not the server on port 25."""
-        return next((service for service in self.services if service.key == f"{name}/unix"), None)
+        keys = f"{name}/unix", f"{name}/pass"
+        return next((service for service in self.services if service.key in keys), None)
 
     def seen_by(self, service: Service | None) -> "Settings":
         """With the `-o` overrides of one service."""

@@ -35,6 +35,7 @@ class TraceStyle:
     # Filters read `([address])` as the last hop. Where Postfix's own field follows, ours must
     # not compete with it: rspamd does not know that "with IDMX" means TLS.
     is_last_hop: bool
+    secret: str = ""  # tells a header check that the result is the true one
 
 
 def trace_headers(
@@ -42,11 +43,12 @@ def trace_headers(
 ) -> bytes:
     literal = f"IPv6:{address}" if ":" in address else address
     client = f"[{literal}]" if style.is_last_hop else f"address={address}"
+    proof = f" ({style.secret})" if style.secret else ""
     return (
         f"Received: from {key_id.domain} ({client}) by {host}"
         f" with IDMX id {idempotency_key}; {date}\r\n"
         f"Authentication-Results: {host}; idmx=pass"
-        f" header.d={key_id.domain} header.s={key_id.selector}\r\n"
+        f" header.d={key_id.domain} header.s={key_id.selector}{proof}\r\n"
     ).encode()
 
 

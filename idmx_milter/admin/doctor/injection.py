@@ -14,6 +14,7 @@ from idmx_milter.admin.doctor.finding import (
     or_ok,
     warning,
 )
+from idmx_milter.admin.wiring import editor, forged_results
 from idmx_milter.admin.wiring.receiving import public_smtpd
 from idmx_milter.inbound.inject.choice import postfix_problem
 from idmx_milter.inbound.inject.clients import STAND_IN, Client
@@ -34,7 +35,10 @@ _AS_ON_PORT_25 = {
 
 def injection(subject: Subject) -> list[Finding]:
     faults = as_account(accounts.BRIDGE, _injection_faults, subject)
-    return or_ok(faults, "Postfix takes mail from the bridge, up to 25 MiB")
+    return [
+        *or_ok(faults, "Postfix takes mail from the bridge, up to 25 MiB"),
+        *_forgeries(subject),
+    ]
 
 
 def _injection_faults(subject: Subject) -> Iterator[Finding]:
@@ -54,6 +58,31 @@ def _injection_faults(subject: Subject) -> Iterator[Finding]:
         except OSError as failure:
             mend = f"{RUN_SETUP} and start Postfix; the bridge's user needs the group postdrop"
             yield error(f"the bridge cannot reach {service.name}: {failure.strerror}", mend)
+
+
+def _forgeries(subject: Subject) -> Iterator[Finding]:
+    inbound, settings = subject.config.inbound, subject.settings
+    assert inbound
+    forged = {
+        f"Authentication-Results: {host}; idmx=pass": host
+        for host in (authority.partition(":")[0] for authority in inbound.hostnames)
+    }
+    tables = settings.items(forged_results.TABLE)
+    known = subject.postfix.lookup(tables, forged, settings.queue_directory)
+    if unknown := [host for field, host in forged.items() if field not in known]:
+        yield warning(f"SMTP mail can forge idmx=pass in the name of {unknown[0]}", RUN_SETUP)
+        return
+    files = editor.read_files(subject.postfix)
+    checking = {s.name for s in files.services if forged_results.has_check(s, files.main)}
+    for service in forged_results.places_for_check(settings):
+        smtpd, danger = settings.seen_by(service), f"mail to {service.key} can forge idmx=pass"
+        if smtpd["smtpd_proxy_filter"]:
+            yield warning(danger, "have its proxy filter remove such Authentication-Results")
+        elif smtpd["cleanup_service_name"] not in checking:
+            yield warning(danger, RUN_SETUP)
+        elif "no_header_body_checks" in smtpd.items("receive_override_options"):
+            mend = f"move receive_override_options from main.cf to that service, then {RUN_SETUP}"
+            yield warning(f"{danger}: it has no_header_body_checks", mend)
 
 
 def restrictions(subject: Subject) -> list[Finding]:

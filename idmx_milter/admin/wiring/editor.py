@@ -1,6 +1,7 @@
 """Applies a wiring to a Postfix instance, all of it or none."""
 
 import json
+import secrets
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -39,7 +40,8 @@ def plan(postfix: Postfix, config: Config) -> Plan:
     current, record = read_files(postfix), read_record(postfix)
     unwired = edits.unwire(current, record)
     settings = settings_of(postfix, current, unwired)
-    wired = edits.wire(unwired, settings, config)
+    secret = current.main.get(names.RESULTS_SECRET) or secrets.token_hex(16)
+    wired = edits.wire(unwired, settings, config, secret)
     kept = edits.with_added_options(wired, current, record)
     return Plan(current, kept, settings, edits.record_of(unwired, wired))
 
@@ -130,13 +132,30 @@ def _edit(postfix: Postfix, current: Files, wanted: Files) -> None:
 
     def edit_master(changes: Mapping[str, Service | None]) -> None:
         if changes:
-            files.write(master_cf, files.with_services(files.read(master_cf), changes))
+            text = files.read(master_cf)
+            for key, service in changes.items():
+                by_line = key in old and service and _by_one_line(text, old[key], service)
+                text = by_line or files.with_services(text, {key: service})
+            files.write(master_cf, text)
 
     edit_master({key: new[key] for key in keys if key not in old})
     edit_main({name: wanted.main[name] for name in parameters if name in wanted.main})
     edit_master({key: new[key] for key in keys if key in old and key in new})
     edit_main({name: None for name in parameters if name not in wanted.main})
     edit_master({key: None for key in keys if key not in new})
+
+
+def _by_one_line(master_cf: str, old: Service, new: Service) -> str | None:
+    """Adds or drops a last option as a line of its own, so that the entry keeps its layout."""
+    shorter, longer = sorted((old.arguments, new.arguments), key=len)
+    if longer[:-2] != shorter:
+        return None
+    line, lines = f"  {' '.join(longer[-2:])}\n", master_cf.splitlines(keepends=True)
+    for index, here in enumerate(lines):
+        instead = [here, line] if longer == new.arguments else [] if here == line else [here]
+        if new in files.services(text := "".join([*lines[:index], *instead, *lines[index + 1 :]])):
+            return text
+    return None
 
 
 def _by_key(content: Files) -> dict[str, Service]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from idmx_milter.admin.wiring import border
+from idmx_milter.admin.wiring import border, forged_results
 from idmx_milter.admin.wiring.receiving import inbound_services
 from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services, sender_clones
 from idmx_milter.config.model import Config
@@ -28,6 +28,7 @@ MILTER = (
 _MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
 _TRANSPORT_MAPS = reference_to("transport_maps")
 _PER_TRANSPORT = r"(destination_\w+|initial_destination_concurrency|transport_rate_delay)"
+_OUR_ITEMS = (border_rule.RULE, names.HEADER_CHECKS_HOOK)
 _OUR_PARAMETER = re.compile(r"idmx(-smtp\S*)?_\w+")
 # Postfix refuses to deliver if one of these is below message_size_limit.
 _SIZE_LIMITS = ("message_size_limit", "mailbox_size_limit", "virtual_mailbox_limit")
@@ -49,7 +50,7 @@ class Files:
     services: tuple[Service, ...]
 
 
-def wire(files: Files, settings: Settings, config: Config) -> Files:
+def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files:
     """`files` and `settings` describe a Postfix that is not wired."""
     main, services = dict(files.main), list(files.services)
     log_name = settings["syslog_name"]
@@ -67,7 +68,12 @@ def wire(files: Files, settings: Settings, config: Config) -> Files:
         copies = {name: clone.name for name, clone in clones.items()}
         main |= _transport_limits(files.main, copies | {smtp_name: names.FALLBACK_TRANSPORT})
     if config.inbound:
-        services += inbound_services(config.inbound, services, log_name)
+        bridges = inbound_services(services, log_name)  # first, so that they lack the removal
+        parameters, services = forged_results.with_removal(
+            main, services, settings, config.inbound, secret
+        )
+        main |= parameters
+        services += bridges
     if config.signing:
         parameters, services = border.with_border(main, services, settings, config.signing)
         main |= parameters
@@ -130,11 +136,11 @@ def record_of(unwired: Files, wired: Files) -> SetupRecord:
 
 def with_added_options(wired: Files, current: Files, record: SetupRecord) -> Files:
     """Keeps the overrides that the operator has added to our services."""
-    present = {service.key: service for service in current.services if is_our_service(service)}
+    present = {service.name: service for service in current.services if is_our_service(service)}
 
     def keeping(service: Service) -> Service:
         ours = {*service.options, *record.options.get(service.name, ())}
-        options = present[service.key].options if service.key in present else {}
+        options = present[service.name].options if service.name in present else {}
         return service.with_options({n: value for n, value in options.items() if n not in ours})
 
     return Files(wired.main, tuple(map(keeping, wired.services)))
@@ -162,11 +168,11 @@ def unwire(files: Files, record: SetupRecord) -> Files:
         for service in files.services
         if not is_our_service(service) and service.name not in record.options
     ]
-    return Files(main, tuple(services))
+    return Files(main, tuple(forged_results.without_removal(s, main) for s in services))
 
 
 def _without_ours(value: str) -> str:
     for item in split_list(value):
-        if is_our_table(item) or is_our_milter(item) or referenced_name(item) == border_rule.RULE:
+        if is_our_table(item) or is_our_milter(item) or referenced_name(item) in _OUR_ITEMS:
             value = re.sub(rf"(,\s*|\s+|^){re.escape(item)}", "", value, count=1).lstrip(", ")
     return value

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-from idmx_milter.config.model import Inbound
 from idmx_milter.postfix import names
 from idmx_milter.postfix.settings import port_of
 from idmx_milter.postfix.syntax import Service
 
 _LOOPBACK = ("127.", "[127.", "[::1]", "localhost:")
 _SMTPD_OPTIONS = {
-    "smtpd_upstream_proxy_protocol": "haproxy",
     "inet_protocols": "all",  # the bridge may take both families where Postfix takes one
     "mynetworks": "",
     "smtpd_authorized_xclient_hosts": "",
@@ -28,25 +26,61 @@ _SMTPD_OPTIONS = {
     "smtpd_hard_error_limit": "1000000",
     "smtpd_error_sleep_time": "0",
 }
+_POSTSCREEN_OPTIONS = {
+    "postscreen_upstream_proxy_protocol": "haproxy",
+    "inet_protocols": "all",
+    "smtpd_service_name": names.INBOUND_SMTPD,
+    "dnsblog_service_name": names.INBOUND_DNSBLOG,
+    "postscreen_cache_map": "internal:idmx",  # the operator's file is locked by its postscreen
+    # These test how the client speaks SMTP, and make it wait or come back.
+    "postscreen_greet_banner": "",
+    "postscreen_pipelining_enable": "no",
+    "postscreen_non_smtp_command_enable": "no",
+    "postscreen_bare_newline_enable": "no",
+    "postscreen_allowlist_interfaces": "static:all",
+    "postscreen_tls_security_level": "none",  # for those that it refuses; smtpd has its own
+    "postscreen_client_connection_count_limit": "0",
+    "postscreen_command_count_limit": "1000000",
+}
+
+
+def _port_25(services: Sequence[Service]) -> Service | None:
+    """The smtpd or postscreen that takes mail from the internet."""
+    servers = [s for s in services if s.command in ("smtpd", "postscreen") and port_of(s) == 25]
+    # Behind a load balancer or a port mapping, it may listen elsewhere.
+    servers += [s for s in services if s.command == "postscreen" and not names.is_our_service(s)]
+    # An entry for local programs may stand beside it, with their filters switched off.
+    return min(servers, key=lambda server: server.name.startswith(_LOOPBACK), default=None)
 
 
 def public_smtpd(services: Sequence[Service]) -> Service | None:
     """The smtpd that takes mail from the internet, on port 25 or behind postscreen."""
-    servers = [service for service in services if service.command == "smtpd"]
-    public = [server for server in servers if port_of(server) == 25 or server.fields[1] == "pass"]
-    # An entry for local programs may stand beside it, with their filters switched off.
-    return min(public, key=lambda server: server.name.startswith(_LOOPBACK), default=None)
+    front = _port_25(services)
+    if not front or front.command == "smtpd":
+        return front
+    behind = [s for s in services if s.fields[1] == "pass" and not names.is_our_service(s)]
+    name = front.options.get("smtpd_service_name", "smtpd")
+    return min(behind, key=lambda server: server.name != name, default=None)
 
 
-def inbound_services(inbound: Inbound, services: Sequence[Service], log_name: str) -> list[Service]:
-    """The smtpd inherits the overrides of the public smtpd, and so its filters."""
-    public = public_smtpd(services)
-    smtpd = Service.parse(
-        f"{names.INBOUND_SMTPD} unix n - {public.fields[4] if public else '-'} - - smtpd"
-    )
-    inherited = public.options if public else {}
+def inbound_services(services: Sequence[Service], log_name: str) -> list[Service]:
+    """Copies of what serves port 25, with its overrides, and so with its filters."""
+    front, public = _port_25(services), public_smtpd(services)
+    logs_as = {"syslog_name": f"{log_name}/$service_name"}
+    if not front or front.command == "smtpd":
+        options = {"smtpd_upstream_proxy_protocol": "haproxy"} | _SMTPD_OPTIONS | logs_as
+        return [_copy(public, names.INBOUND_SMTPD, "unix n - {} - - smtpd", options)]
+    dnsblog = next((service for service in services if service.command == "dnsblog"), None)
+    screening = _POSTSCREEN_OPTIONS | logs_as
     return [
-        smtpd.with_options(
-            inherited | _SMTPD_OPTIONS | {"syslog_name": f"{log_name}/$service_name"}
-        )
+        _copy(public, names.INBOUND_SMTPD, "pass - - {} - - smtpd", _SMTPD_OPTIONS | logs_as),
+        _copy(front, names.INBOUND_POSTSCREEN, "unix n - {} - 1 postscreen", screening),
+        # An address of a family that it lacks would end the dnsblog that port 25 relies on.
+        _copy(dnsblog, names.INBOUND_DNSBLOG, "unix - - {} - 0 dnsblog", {"inet_protocols": "all"}),
     ]
+
+
+def _copy(original: Service | None, name: str, columns: str, options: dict[str, str]) -> Service:
+    """`columns` has a place for the original's chroot."""
+    service = Service.parse(f"{name} {columns.format(original.fields[4] if original else '-')}")
+    return service.with_options((original.options if original else {}) | options)

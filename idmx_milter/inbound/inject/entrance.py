@@ -1,6 +1,7 @@
 """The Postfix services by which the bridge enters, as master.cf has them."""
 
 from idmx_milter.postfix import names
+from idmx_milter.postfix.border_rule import MARK
 from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings
 from idmx_milter.postfix.syntax import Service, is_table
 
@@ -10,7 +11,7 @@ _MAY_ASK = ("reject_plaintext_session", "check_policy_service")
 
 def entrance(settings: Settings) -> Service | None:
     """The service whose socket the bridge connects to."""
-    return settings.service(names.INBOUND_SMTPD)
+    return settings.service(names.INBOUND_POSTSCREEN) or settings.service(names.INBOUND_SMTPD)
 
 
 def entrance_problem(settings: Settings) -> str | None:
@@ -32,5 +33,5 @@ def minds_tls(settings: Settings) -> bool:
         or smtpd.enabled("smtpd_enforce_tls")
         or any(smtpd[name] for name in (*_FILTERS, "smtpd_restriction_classes"))
         or not all(map(names.is_our_milter, smtpd.items("smtpd_milters")))
-        or any(is_table(word) or word.lower() in _MAY_ASK for word in rules)
+        or any(is_table(word) or word.lower() in _MAY_ASK for word in rules if MARK not in word)
     )

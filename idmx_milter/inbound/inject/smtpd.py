@@ -28,7 +28,9 @@ class SmtpdInjector:
         self._sessions = sessions
         self._problem = entrance_problem(settings)
         smtpd = settings.seen_by(settings.service(names.INBOUND_SMTPD))
-        self.trace_style = TraceStyle(is_last_hop=False)
+        filtered = smtpd["smtpd_proxy_filter"] or smtpd["content_filter"]
+        secret = smtpd[names.RESULTS_SECRET] if filtered else ""
+        self.trace_style = TraceStyle(is_last_hop=False, secret=secret)
         self._utf8 = smtpd.enabled("smtputf8_enable")
         self._rate_period = seconds(settings["anvil_rate_time_unit"], "s")
 

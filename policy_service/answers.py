@@ -1,5 +1,6 @@
 """The answer to one transport lookup. It never waits on the network or a lock."""
 
+import contextlib
 import logging
 import sqlite3
 import time
@@ -18,6 +19,7 @@ from idmx_milter.runtime.errors import OperatorError
 log = logging.getLogger(__name__)
 
 NOT_FOUND = "NOTFOUND "
+_FAILURES = (sqlite3.Error, OSError, OperatorError)
 
 
 class _Reader:
@@ -33,7 +35,7 @@ class _Reader:
         try:
             inode = self._path.stat().st_ino
         except FileNotFoundError:
-            inode = None
+            return self._connection  # the milter too goes on with a deleted file, and restores it
         if inode != self._inode or self._connection is None:
             self.close()
             self._connection, self._inode = open_read_only(self._path, self._migrations), inode
@@ -50,6 +52,9 @@ class Answers:
         self.rollout = config.outbound.rollout
         self._routes = _Reader(store.store_path(config), store.MIGRATIONS)
         self._ledger = _Reader(schema.ledger_path(config), schema.MIGRATIONS)
+        for reader in (self._routes, self._ledger):  # now, so that they outlast a deletion
+            with contextlib.suppress(*_FAILURES):
+                reader.connection()
 
     def answer(self, request: bytes) -> str:
         table, _, key = request.partition(b" ")
@@ -61,7 +66,7 @@ class Answers:
             return NOT_FOUND
         try:
             return f"OK {names.route_for(domain)}" if self._is_routed(domain) else NOT_FOUND
-        except (sqlite3.Error, OSError, OperatorError) as error:
+        except _FAILURES as error:
             log.warning("%s: cannot read the routes or the ledger: %s", domain, error)
             self._routes.close()
             self._ledger.close()

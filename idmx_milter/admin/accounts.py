@@ -1,8 +1,14 @@
 """The system accounts that the Debian package brings. Without them all runs as one user."""
 
+import multiprocessing
 import os
 import pwd
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 SENDER = "postfix-idmx"  # the milter and the policy daemon
 BRIDGE = "postfix-idmx-bridge"
@@ -39,3 +45,11 @@ def become(account: pwd.struct_passwd) -> None:
     os.initgroups(account.pw_name, account.pw_gid)
     os.setgid(account.pw_gid)
     os.setuid(account.pw_uid)
+
+
+def call_as(name: str, function: Callable[..., T], *arguments: object) -> T:
+    """Calls it with the rights of one account; as root if there is no such account."""
+    if not (account := find(name)):
+        return function(*arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), become, (account,)) as child:
+        return child.submit(function, *arguments).result()

@@ -1,14 +1,22 @@
 """The directories that the daemons need, and who owns them."""
 
-import os
+import contextlib
+import grp
 import pwd
+import shutil
+import sqlite3
+import stat
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from idmx_milter.admin import accounts
 from idmx_milter.config.model import Config
+from idmx_milter.discovery import store, table_file
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.settings import Settings
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.runtime.database import open_read_only
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,7 @@ class Directory:
 
 def directories(config: Config, settings: Settings) -> list[Directory]:
     sender, bridge = _ids(accounts.SENDER), _ids(accounts.BRIDGE)
-    needed = []
+    needed = [_state_directory(config, settings)]
     if config.signing:
         postfix_group = pwd.getpwnam(settings["mail_owner"]).pw_gid
         needed.append(Directory(config.outbound_dir, 0o700, *sender))
@@ -31,22 +39,60 @@ def directories(config: Config, settings: Settings) -> list[Directory]:
     return needed
 
 
-def routes_file(config: Config) -> Path:
-    return config.state_dir / "routes.lmdb"
+def _state_directory(config: Config, settings: Settings) -> Directory:
+    """Root's and sticky: each account can make its own entries again, and replace no other's."""
+    path = config.state_dir.resolve()
+    if accounts.find(accounts.SENDER) or accounts.find(accounts.BRIDGE):
+        return Directory(path, 0o1775, 0, grp.getgrnam(settings["setgid_group"]).gr_gid)
+    return Directory(path, 0o755, 0, 0)
 
 
 def make_directories(config: Config, postfix: Postfix, settings: Settings) -> None:
-    if not config.state_dir.exists():
-        # Root owns it, so that neither account can replace the other's directory.
-        accounts.make_directory(config.state_dir, 0o755)
     for directory in directories(config, settings):
+        if directory.owner:
+            _evict_other_account(directory)
         accounts.make_directory(directory.path, directory.mode, directory.owner, directory.group)
     if config.signing:
-        table = routes_file(config)
-        if not table.exists():
-            postfix.run("postmap", "-i", config.routes_table)
-        os.chown(table, *_ids(accounts.SENDER))
-        table.chmod(0o644)
+        if not (restart := table_file.restart_file(settings)).exists():
+            # Not as root: the sender could swap what lies in its own directory.
+            accounts.call_as(accounts.SENDER, table_file.replace, postfix, restart, [])
+        _mend_routes(config, postfix, _ids(accounts.SENDER))
+
+
+def _mend_routes(config: Config, postfix: Postfix, sender: tuple[int, int]) -> None:
+    table = table_file.routes_file(config)
+    try:
+        domains = table_file.read(postfix, table)
+    except table_file.DamagedTable as damage:
+        if table.is_dir() and not table.is_symlink():
+            shutil.rmtree(table)
+        stored = accounts.call_as(accounts.SENDER, _stored_domains, config)
+        table_file.replace(postfix, table, stored, sender)
+        if config.routes_table in postfix.parameters("-x", "transport_maps")["transport_maps"]:
+            postfix.reload()
+            print(f"Rebuilt {table}: {damage}.")
+    else:
+        found = table.lstat()
+        if (found.st_uid, stat.S_IMODE(found.st_mode)) != (sender[0], 0o644):
+            table_file.replace(postfix, table, domains, sender)  # chown could follow a link
+
+
+def _stored_domains(config: Config) -> set[Domain]:
+    with contextlib.suppress(sqlite3.Error):  # the milter sets it aside, and looks them up again
+        if connection := open_read_only(store.store_path(config), store.MIGRATIONS):
+            with contextlib.closing(connection):
+                return table_file.stored_domains(connection)
+    return set()
+
+
+def _evict_other_account(directory: Directory) -> None:
+    """After a wipe, one account could have taken the other's name. Nothing of it is adopted."""
+    others = {_ids(name)[0] for name in (accounts.SENDER, accounts.BRIDGE)} - {0, directory.owner}
+    with contextlib.suppress(FileNotFoundError):
+        if directory.path.lstat().st_uid in others:
+            aside = tempfile.mkdtemp(prefix="foreign-", dir=directory.path.parent)
+            directory.path.rename(Path(aside, directory.path.name))
+            print(f"Moved {directory.path}, which another account had made, into {aside}.")
 
 
 def _ids(name: str) -> tuple[int, int]:

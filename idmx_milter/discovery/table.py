@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Iterable
+from pathlib import Path
 
+from idmx_milter.discovery import table_file
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.protocol.domain import Domain, spellings
 
@@ -13,23 +15,21 @@ class RoutesTable:
     def __init__(self, postfix: Postfix, name: str) -> None:
         self._postfix = postfix
         self._name = name
-        self.lock = (
-            asyncio.Lock()
-        )  # held while the table and the stored routes are changed together
+        self.path = Path(f"{name.removeprefix('lmdb:')}.lmdb")
+        self.lock = asyncio.Lock()  # held while the table and the stored routes change together
 
     async def add(self, domains: Iterable[Domain]) -> None:
-        lines = [f"{spelling} {domain}" for domain in domains for spelling in spellings(domain)]
-        await self._postmap("-i", "-r", lines=lines)
+        await self._change("-i", "-r", lines=table_file.entries(domains))
 
     async def remove(self, domains: Iterable[Domain]) -> None:
         lines = [spelling for domain in domains for spelling in spellings(domain)]
-        await self._postmap("-d", "-", lines=lines)
+        await self._change("-d", "-", lines=lines)
 
     async def domains(self) -> set[Domain]:
-        listing = await self._postmap("-s", lines=[])
-        return {Domain(line.split()[-1]) for line in listing.splitlines()}
+        return await asyncio.to_thread(table_file.read, self._postfix, self.path)
 
-    async def _postmap(self, *options: str, lines: list[str]) -> str:
-        return await asyncio.to_thread(
+    async def _change(self, *options: str, lines: list[str]) -> None:
+        table_file.require(self.path)  # or postmap would start a table of these lines alone
+        await asyncio.to_thread(
             self._postfix.run, "postmap", *options, self._name, lines=lines, quiet_statuses=(0, 1)
         )

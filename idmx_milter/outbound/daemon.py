@@ -19,6 +19,7 @@ from idmx_milter.discovery.discovery import Discovery
 from idmx_milter.discovery.explanation import Explainer
 from idmx_milter.discovery.finder import Finder
 from idmx_milter.discovery.table import RoutesTable
+from idmx_milter.discovery.table_keeper import TableKeeper
 from idmx_milter.discovery.upkeep import Upkeep
 from idmx_milter.net.https import Https
 from idmx_milter.outbound import counts
@@ -146,6 +147,7 @@ class _Sender:
             *(parts.capabilities, parts.database, parts.table),
             lambda domain: dispatcher.is_delivering_to(domain) or ledger.holds_route(domain),
         )
+        self._table_keeper = TableKeeper(config, watcher, parts.database, parts.table)
         self._milter_failed = False
 
     async def run(self) -> int:
@@ -199,6 +201,7 @@ class _Sender:
 
     def _start_chores(self) -> Chores:
         chores, upkeep = Chores(), self._upkeep
+        chores.every(0.25, "checking the routes table", self._watch_table)
         chores.every(0.25, "the milter's snapshot", self._publisher.publish)
         chores.every(0.5, "the border", self._trust.watch)
         chores.every(0.5, "reviewing routes", upkeep.review)
@@ -212,6 +215,11 @@ class _Sender:
         chores.every(1, "the counts", self._counts.flush)
         chores.every(15, "counting routes", self._count_routes)
         return chores
+
+    async def _watch_table(self) -> None:
+        await self._table_keeper.watch()
+        # Postfix has deferred any mail that it met meanwhile.
+        self._faults.last_at = max(self._faults.last_at, self._table_keeper.mended_at)
 
     async def _watch_ledger(self) -> None:
         generation = self._database.generation

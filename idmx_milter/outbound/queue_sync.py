@@ -77,19 +77,20 @@ class QueueSync:
                         self._end(summary)
                 await self._purge(lambda summary: summary.saved_at < old)
             return
-        if not (held or purging or self._found_stranded or abs(now - troubled_at) < _TROUBLE_LASTS):
+        troubled = abs(now - troubled_at) < _TROUBLE_LASTS
+        if not (held or purging or self._found_stranded or troubled):
             return
         started = time.monotonic()
         listing = await asyncio.to_thread(_list, postfix.postfix)
         listing_took = time.monotonic() - started
-        await self._follow(listing)
+        await self._follow(listing, troubled)
         if purging:  # a finished entry stays for a day, and for as long as its message is queued
             await self._purge(
                 lambda s: s.saved_at < now - kept_for and s.queue_id not in listing.queue_ids
             )
         await asyncio.sleep(max(2, 10 * listing_took))  # a long queue is read rarely
 
-    async def _follow(self, listing: _Listing) -> None:
+    async def _follow(self, listing: _Listing, troubled: bool) -> None:
         missing, unknown = set(), dict(listing.by_token)
         for summary in self._ledger.unfinished():
             found_as = unknown.pop(summary.token, summary.queue_id)
@@ -104,10 +105,10 @@ class QueueSync:
         self._missing = missing
         # Nothing else would wake these: their entries were lost, or never made.
         stranded = listing.interrupted | (listing.deferred & set(unknown.values()))
-        stranded |= {
+        stranded |= {  # a damaged routes table fails the lookup for any domain
             queue_id
             for queue_id, address in listing.unresolved
-            if (domain := domain_of(address)) and self._has_route(domain)
+            if troubled or ((domain := domain_of(address)) and self._has_route(domain))
         }
         self._found_stranded = bool(stranded)
         await self._retries.retry(stranded)

@@ -8,11 +8,12 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from idmx_milter import __version__
 from idmx_milter.runtime.errors import OperatorError
+from idmx_milter.runtime.state_directory import own_directory
 
 log = logging.getLogger(__name__)
 
@@ -77,17 +78,36 @@ def _notify(state: str) -> None:
             link.sendto(state.encode(), socket.MSG_DONTWAIT, path)
 
 
-@contextlib.contextmanager
-def only_instance(directory: Path, name: str) -> Iterator[None]:
+class InstanceLock:
+    def __init__(self, directory: Path, name: str) -> None:
+        self._path, self._name = directory / f"{name}.lock", name
+        self._descriptor = self._take()
+
+    async def keep(self) -> None:
+        """One round of a chore: a lock on a deleted file keeps nobody out."""
+        if not self._path.exists():
+            own_directory(self._path.parent)
+            old, self._descriptor = self._descriptor, self._take()
+            os.close(old)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _take(self) -> int:
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise OperatorError(f"another 'postfix-idmx {self._name}' is running") from None
+        return descriptor
+
+
+def only_instance(directory: Path, name: str) -> contextlib.AbstractContextManager[InstanceLock]:
     """Holds a lock, so that a socket file found at start-up is known to be stale."""
     if not directory.is_dir():
         raise OperatorError(f"{directory} is missing; run 'postfix-idmx setup'")
-    with (directory / f"{name}.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OperatorError(f"another 'postfix-idmx {name}' is running") from None
-        yield
+    return contextlib.closing(InstanceLock(directory, name))
 
 
 def listen_for_postfix(path: Path) -> socket.socket:

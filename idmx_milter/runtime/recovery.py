@@ -11,6 +11,7 @@ from pathlib import Path
 from prometheus_client import Counter
 
 from idmx_milter.runtime.database import DamagedDatabase, Database, is_damage
+from idmx_milter.runtime.state_directory import own_directory
 
 log = logging.getLogger(__name__)
 
@@ -38,44 +39,40 @@ def damage_in(path: Path) -> str | None:
     return None if verdict == "ok" else " ".join(verdict.split())
 
 
-class RecoveringDatabase(Database):
-    """For state without which mail can still flow."""
+class Replacements:
+    """Tells the log, the metrics and `doctor` whenever one file was replaced."""
+
+    def __init__(self, path: Path, note_directory: Path) -> None:
+        self._path = path
+        self._note = note_path(note_directory / path.name)
+        self._count = _REPLACED.labels(path.name)
+
+    def report(self, event: str) -> None:
+        log.error("%s %s", self._path, event)
+        self._count.inc()
+        with contextlib.suppress(OSError):  # a full disk must not stop the recovery
+            self._note.write_text(f"On {time.strftime('%F %T')}, {self._path} {event}\n")
+
+
+class RestoringDatabase(Database):
+    """Outlives the deletion of its file, and of its directory."""
 
     def __init__(self, path: Path, migrations: Sequence[str]) -> None:
-        self.generation = 0  # grows whenever the content was lost
-        self._path = path
-        self._check_at = 0.0
-        _REPLACED.labels(path.name)
-        try:
-            if path.exists() and not path.stat().st_size:
-                raise DamagedDatabase("it is empty")
-            super().__init__(path, migrations)
-        except DamagedDatabase as damage:
-            self._set_aside(str(damage).removeprefix(f"{path}: "))
-            super().__init__(path, migrations)
+        own_directory(path.parent)
+        self.generation = 0  # grows whenever the content may have been lost
+        self._replacements = Replacements(path, path.parent)
+        super().__init__(path, migrations)
         self._inode = self._current_inode()
 
     async def watch(self) -> None:
         """One round of a chore."""
         if self._current_inode() != self._inode:
             await self._restore()
-        elif (started := time.monotonic()) >= self._check_at:
-            damage = await asyncio.to_thread(damage_in, self._path)
-            self._check_at = started + (time.monotonic() - started) / _CHECKING_SHARE
-            if damage:
-                await self.idle()
-                self.disconnect()
-                self._set_aside(damage)
-                self._start_anew()
-
-    def suspect(self, error: Exception) -> None:
-        if is_damage(error):
-            self._check_at = 0
 
     async def _restore(self) -> None:
         """A file that is deleted can still be read by those who have it open."""
+        own_directory(self._path.parent)
         await self.idle()
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         copy = self._path.with_name(f"{self._path.name}.new")
         copy.unlink(missing_ok=True)
         try:
@@ -90,12 +87,54 @@ class RecoveringDatabase(Database):
             copy.rename(self._path)
         self._start_anew()
         outcome = "it was restored whole" if restored else "a new one was started"
-        self._report(f"was deleted or replaced while in use; {outcome}")
+        self._replacements.report(f"was deleted or replaced while in use; {outcome}")
 
     def _start_anew(self) -> None:
         self.connect()
-        self._inode, self._check_at = self._current_inode(), 0
+        self._inode = self._current_inode()
         self.generation += 1
+
+    def _current_inode(self) -> int | None:
+        try:
+            return self._path.stat().st_ino
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+
+
+class RecoveringDatabase(RestoringDatabase):
+    """Also starts anew when it is damaged. For state without which mail can still flow."""
+
+    def __init__(self, path: Path, migrations: Sequence[str]) -> None:
+        self._path = path
+        self._check_at = 0.0
+        self._replacements = Replacements(path, path.parent)
+        try:
+            if path.exists() and not path.stat().st_size:
+                raise DamagedDatabase("it is empty")
+            super().__init__(path, migrations)
+        except DamagedDatabase as damage:
+            self._set_aside(str(damage).removeprefix(f"{path}: "))
+            super().__init__(path, migrations)
+
+    async def watch(self) -> None:
+        if self._current_inode() != self._inode:
+            await self._restore()
+        elif (started := time.monotonic()) >= self._check_at:
+            damage = await asyncio.to_thread(damage_in, self._path)
+            self._check_at = started + (time.monotonic() - started) / _CHECKING_SHARE
+            if damage and self._current_inode() == self._inode:
+                await self.idle()
+                self.disconnect()
+                self._set_aside(damage)
+                self._start_anew()
+
+    def suspect(self, error: Exception) -> None:
+        if is_damage(error):
+            self._check_at = 0
+
+    def _start_anew(self) -> None:
+        super()._start_anew()
+        self._check_at = 0
 
     def _set_aside(self, damage: str) -> None:
         aside = f"{self._path}.damaged"
@@ -103,16 +142,6 @@ class RecoveringDatabase(Database):
             Path(aside + suffix).unlink(missing_ok=True)
             with contextlib.suppress(FileNotFoundError):
                 Path(f"{self._path}{suffix}").rename(aside + suffix)
-        self._report(f"was damaged ({damage}); it is kept as {aside}, and a new one was started")
-
-    def _report(self, event: str) -> None:
-        log.error("%s %s", self._path, event)
-        _REPLACED.labels(self._path.name).inc()
-        with contextlib.suppress(OSError):  # a full disk must not stop the recovery
-            note_path(self._path).write_text(f"On {time.strftime('%F %T')}, {self._path} {event}\n")
-
-    def _current_inode(self) -> int | None:
-        try:
-            return self._path.stat().st_ino
-        except FileNotFoundError:
-            return None
+        self._replacements.report(
+            f"was damaged ({damage}); it is kept as {aside}, and a new one was started"
+        )

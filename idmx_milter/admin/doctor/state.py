@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from idmx_milter.admin import accounts
 from idmx_milter.admin.doctor.finding import Finding, Subject, as_account, error, or_ok, warning
-from idmx_milter.discovery import store
+from idmx_milter.discovery import store, table_file
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.runtime.recovery import damage_in, note_path
 
@@ -31,12 +31,14 @@ def _state_faults(subject: Subject) -> Iterator[Finding]:
             f"the disk of {config.outbound_dir} has only {free // _MIB} MiB left",
             "free some space; a large message needs room there while it is sent",
         )
-    for path in (schema.ledger_path(config), store.store_path(config)):
+    databases = schema.ledger_path(config), store.store_path(config)
+    for path in databases:
         if path.exists() and (damage := damage_in(path)):
             yield error(
                 f"{path} is damaged: {damage}", "restart the milter, which sets the file aside"
             )
-        if (note := note_path(path)).exists():
+    for path in (*databases, table_file.routes_file(config)):
+        if (note := note_path(config.outbound_dir / path.name)).exists():
             yield warning(
                 note.read_text().strip(),
                 f"see 'Damaged files' in the troubleshooting page, then delete {note}",

@@ -17,6 +17,7 @@ from idmx_milter.admin.doctor.finding import (
     ok,
     or_ok,
 )
+from idmx_milter.discovery import table_file
 from idmx_milter.postfix import names
 from policy_service import netstring
 
@@ -57,8 +58,12 @@ def _permission_faults(subject: Subject) -> Iterator[Finding]:
             yield error(
                 f"{directory.path} should be mode {directory.mode:o}, owned by {owner}", RUN_SETUP
             )
-    if config.signing and not layout.routes_file(config).exists():
-        yield error(f"{layout.routes_file(config)} is missing, which stops all mail", RUN_SETUP)
+    if config.signing:
+        table = table_file.routes_file(config)
+        try:
+            table_file.read(subject.postfix, table)
+        except table_file.DamagedTable as damage:
+            yield error(f"{table} is damaged, which stops all mail: {damage}", RUN_SETUP)
     for key in (key for signing in config.signing.values() for key in signing.keys):
         if key.path.exists() and key.path.stat().st_mode & stat.S_IRWXO:
             yield error(

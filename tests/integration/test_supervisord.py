@@ -10,24 +10,11 @@ from pathlib import Path
 import pytest
 
 from tests.lab import wait_for
-from tests.lab.namespace import bind, run
 from tests.lab.process import Process
+from tests.lab.stacks.package import install_package
 
 SHIPPED = Path(__file__).parents[2] / "packaging" / "supervisord.conf"
 USERS = {"policy": "postfix-idmx", "milter": "postfix-idmx", "bridge": "postfix-idmx-bridge"}
-
-
-def add_users(lab):
-    """As docs/install.md has it, but in a copy of the account files that only the lab sees."""
-    etc = lab.directory / "accounts" / "etc"
-    etc.mkdir(parents=True)
-    for name in ("passwd", "group"):
-        lines = Path("/etc", name).read_text().splitlines(keepends=True)
-        (etc / name).write_text("".join(line for line in lines if "postfix-idmx" not in line))
-    for user, groups in (("postfix-idmx", "postdrop,postfix"), ("postfix-idmx-bridge", "postdrop")):
-        run("useradd", "--prefix", etc.parent, "--system", "--user-group", "--groups", groups, user)
-    for name in ("passwd", "group"):
-        bind(etc / name, f"/etc/{name}")
 
 
 class Supervisor(Process):
@@ -72,8 +59,8 @@ def peer(lab):
 
 @pytest.fixture(scope="module")
 def host(lab, peer):
-    add_users(lab)
-    host = lab.host("a.test", sends=True, receives=True, start=False)
+    command = install_package(lab)
+    host = lab.host("a.test", sends=True, receives=True, command=command, start=False)
     endpoint = {"listen": f"{host.address}:8443", "hostnames": [f"{host.idmx_host}:8443"]}
     host.configure(inbound=endpoint)
     shutil.chown(host.certificate[1], group="postfix-idmx-bridge")

@@ -1,5 +1,7 @@
 """The operator's filters and restrictions see IDMX mail as they see SMTP mail from outside."""
 
+import contextlib
+
 import pytest
 
 from tests.integration.inbound.spam_milter import SpamFilter
@@ -15,7 +17,7 @@ def host(lab):
     host = lab.host(
         "b.test", receives=True, config={"inbound": {"listen": "[::]:443"}}, start=False
     )
-    SpamFilter(lab, host)
+    host.filter = SpamFilter(lab, host)
     rules = "named@ reject_unknown_client_hostname\nhangup@ 521 5.7.1 go away"
     listed = host.table("trusted", "203.0.113.16/28 OK", "cidr")
     host.postconf(
@@ -115,6 +117,20 @@ def test_a_burst_shares_the_few_smtpd_processes(lab, host, sender):
     assert len(host.log_lines("idmx-in", ": connect from")) - connections < 40
 
 
+def test_a_slow_client_leaves_a_session_for_others(lab, host, sender):
+    posts, other = [sender.post(host) for _ in range(3)], lab.new_address()
+    with Connection(lab, host) as link:
+        with contextlib.ExitStack() as stack:
+            held = [stack.enter_context(host.filter.holding(post.tag)) for post in posts]
+            streams = []
+            for post, until_held in zip(posts, [*held[:2], lambda: None], strict=True):
+                streams.append(link.begin(post))
+                link.write(streams[-1], post.body, end=True)
+                until_held()
+            assert sender.send(host, sender.post(host), source=other).results == ["accepted"]
+        assert [link.response(stream).results for stream in streams] == [["accepted"]] * 3
+
+
 def test_postfix_reload_reaches_a_busy_bridge(host, sender):
     assert sender.deliver(host, ["newcomer", "bob"])[0][0] == "rejected recipient_not_found"
     host.postconf(virtual_alias_maps="inline:{newcomer@b.test=bob@b.test}")
@@ -124,6 +140,7 @@ def test_postfix_reload_reaches_a_busy_bridge(host, sender):
 
 def test_a_host_wired_for_xclient_answers_503_until_setup_runs(host, sender):
     old = {"smtpd_upstream_proxy_protocol": "", "smtpd_authorized_xclient_hosts": "static:all"}
+    old["smtpd_tls_security_level"] = "none"
     host.postconf("-P", *(f"idmx-in/unix/{name}={value}" for name, value in old.items()))
     host.reload_postfix()
     host.bridge.stop()
@@ -131,8 +148,10 @@ def test_a_host_wired_for_xclient_answers_503_until_setup_runs(host, sender):
     post = sender.post(host)
     assert sender.send(host, post).refusal == (503, "postfix_unavailable")
     host.wait_for_log("warning", "lacks -o smtpd_upstream_proxy_protocol=haproxy; run")
-    [finding] = [f for f in host.cli_json("doctor")["findings"] if f["topic"] == "injection"]
-    assert "503" in finding["message"] and "postfix-idmx setup" in finding["mend"]
+    findings = {finding["topic"]: finding for finding in host.cli_json("doctor")["findings"]}
+    assert "503" in findings["injection"]["message"]
+    assert "postfix-idmx setup" in findings["injection"]["mend"]
+    assert "remove -o smtpd_tls_security_level" in findings["restrictions"]["mend"]
     host.cli("setup")
     wait_for(lambda: sender.send(host, post).status == 200)
     assert len(host.wait_for_mail(post.tag)) == 1

@@ -21,6 +21,7 @@ def host(lab, request):
     action, injector = request.param
     config = {"inbound": {"inject": injector}}
     host = lab.host(f"{action}.test", receives=True, config=config, start=False)
+    host.postconf("-M", "idmx-in/unix=idmx-in unix n - y - - smtpd -o smtpd_timeout=99s")
     for entry in POSTSCREEN.strip().splitlines():
         host.postconf("-M", "/".join(entry.split()[:2]) + f"={entry}")
     host.postconf(
@@ -76,6 +77,10 @@ def test_the_smtpd_behind_postscreen_still_judges(lab, host, sender):
     lab.dns.publish()
     assert deliver(host, sender, client, sender="spam")[0] == [REFUSED]
     host.wait_for_log("idmx-in/smtpd", f"reject: RCPT from out.{host.domain}[{client}]")
+
+
+def test_an_override_moves_with_the_smtpd_when_it_goes_behind_postscreen(host):
+    assert host.postconf("-P", "*/*/smtpd_timeout") == "idmx-in/pass/smtpd_timeout = 99s"
 
 
 def test_doctor_is_content_with_setup_and_with_the_example(host):

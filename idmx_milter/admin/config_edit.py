@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+import tomllib
+from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
 
@@ -18,18 +20,25 @@ def template() -> str:
     return files("idmx_milter").joinpath("config.example.toml").read_text()
 
 
-def with_signing(text: str, signing: Signing) -> str:
-    """Sets one domain's keys, adding its table if there is none."""
-    domain = signing.current.key_id.domain
-    settings = _settings(signing.current, "") | _settings(signing.previous, "previous_")
-    document = tomlkit.parse(text)
-    section = next((name for name in document if setting_name(name) == "signing"), "signing")
-    for name, table in signing_tables(document.get(section, {})):
-        if values.domain(name) == domain:
+def with_signing(text: str, tables: Iterable[Signing]) -> str:
+    """Sets the keys of these domains, adding the tables that are missing."""
+    wanted = {
+        signing.current.key_id.domain: _settings(signing.current, "")
+        | _settings(signing.previous, "previous_")
+        for signing in tables
+    }
+    plain = tomllib.loads(text)
+    section = next((name for name in plain if setting_name(name) == "signing"), "signing")
+    present = {values.signing_name(name) for name, _ in signing_tables(plain.get(section, {}))}
+    if present & wanted.keys():  # tomlkit keeps the layout, but is slow
+        document = tomlkit.parse(text)
+        for name, table in signing_tables(document[section]):
+            settings = wanted.pop(values.signing_name(name), {})
             spelled = {setting_name(key): key for key in table}
             table.update({spelled.get(key, key): value for key, value in settings.items()})
-            return tomlkit.dumps(document)
-    return f'{text.rstrip()}\n\n[{section}."{domain}"]\n{tomlkit.dumps(settings)}'.lstrip()
+        text = tomlkit.dumps(document)
+    added = [f'[{section}."{domain}"]\n{tomlkit.dumps(new)}' for domain, new in wanted.items()]
+    return "\n".join([f"{text.rstrip()}\n", *added]).lstrip()
 
 
 def _settings(key: KeyFile | None, prefix: str) -> dict[str, str]:

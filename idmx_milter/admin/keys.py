@@ -13,7 +13,7 @@ from idmx_milter.outbound.keys import load_signer
 def create_missing_keys(config: Config) -> list[KeyFile]:
     """Returns the keys that it made. One that exists must be usable."""
     made = []
-    for signing in config.signing.values():
+    for signing in config.signing.tables:
         if not signing.current.path.exists():
             create_key(signing.current)
             made.append(signing.current)

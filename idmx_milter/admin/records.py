@@ -1,15 +1,45 @@
-"""The DNS records that a configuration needs, ready to paste into a zone file."""
+"""The DNS records that a configuration needs, as lines of a zone file.
+
+A record starts in the first column: in a zone file, an indented line has no name of its own.
+"""
+
+from collections.abc import Iterable, Iterator
 
 import dns.rdata
 
-from idmx_milter.config.model import Config, Inbound, KeyFile
-from idmx_milter.outbound.keys import load_signer
+from idmx_milter.admin.domains import SigningDomains, receiving_domains, signing_domains
+from idmx_milter.config.model import WILDCARD, Config, Inbound, KeyFile
+from idmx_milter.outbound.keys import Keyring
+from idmx_milter.postfix.instance import Postfix
 from idmx_milter.protocol.domain import Domain, is_within
 from idmx_milter.protocol.key_record import format_record
 
 
-def key_record(key_file: KeyFile) -> str:
-    return f'{key_file.key_id}. IN TXT "{format_record(load_signer(key_file).key.public_key())}"'
+def key_text(key_file: KeyFile, keyring: Keyring) -> str:
+    return format_record(keyring.signer(key_file).key.public_key())
+
+
+def key_record(key_file: KeyFile, keyring: Keyring) -> str:
+    """For the key of [signing."*"] itself, a comment that shows the pattern."""
+    key_id, data = key_file.key_id, f'IN TXT "{key_text(key_file, keyring)}"'
+    if key_id.domain == WILDCARD:
+        return f"; {key_id.selector}._idmxkey.DOMAIN. {data}"
+    return f"{key_id}. {data}"
+
+
+def wildcard_advice(config: Config, domains: SigningDomains, keyring: Keyring) -> Iterator[str]:
+    if domains.more and (wildcard := config.signing.wildcard):
+        yield f"; For each {'other ' if domains.all else ''}domain that Postfix hosts:"
+        yield key_record(wildcard.current, keyring)
+        if domains.hosted:
+            first = config.signing[domains.hosted[0]].current.key_id
+            yield f"; or: {first.selector}._idmxkey.DOMAIN. IN CNAME {first}."
+
+
+def key_records(config: Config, domains: SigningDomains) -> Iterator[str]:
+    keyring = Keyring(config)
+    yield from (key_record(config.signing[domain].current, keyring) for domain in domains.all)
+    yield from wildcard_advice(config, domains, keyring)
 
 
 def service_data(inbound: Inbound, domain: Domain) -> str:
@@ -19,16 +49,27 @@ def service_data(inbound: Inbound, domain: Domain) -> str:
     return f"1 {host}." + (f" port={port}" if port else "")
 
 
+def service_records(inbound: Inbound, domains: Iterable[Domain], more: bool) -> Iterator[str]:
+    examples: dict[str, str] = {}
+    for domain in domains:
+        examples.setdefault(data := service_data(inbound, domain), domain)
+        yield f"_idmx.{domain}. IN SVCB {data}"
+    if more:
+        examples.setdefault(data := service_data(inbound, WILDCARD), "DOMAIN")
+        yield "; For each further domain that Postfix hosts:"
+        yield f"; _idmx.DOMAIN. IN SVCB {data}"
+    for data, name in examples.items():
+        wire = dns.rdata.from_text("IN", "SVCB", data).to_wire() or b""
+        yield f"; Where the DNS host does not know SVCB, '{data}' is written like this:"
+        yield f"; _idmx.{name}. IN TYPE64 \\# {len(wire)} {wire.hex()}"
+
+
 def print_records(config: Config) -> None:
     if config.signing:
-        print("\nDNS needs these keys. Until it shows a domain's key, its mail goes by SMTP.\n")
-        for signing in config.signing.values():
-            print(f"  {key_record(signing.current)}")
+        print("\n; DNS needs these keys. Until it shows a domain's key, its mail goes by SMTP.")
+        print("\n".join(key_records(config, signing_domains(config))))
     if config.inbound:
-        print("\nOnce the bridge runs and its port is open, DNS needs these to receive.\n")
-        for domain in sorted(config.inbound.domains):
-            data = service_data(config.inbound, domain)
-            wire = dns.rdata.from_text("IN", "SVCB", data).to_wire() or b""
-            print(f"  _idmx.{domain}. IN SVCB {data}")
-            print("  ; or, where the DNS host does not know SVCB:")
-            print(f"  ; _idmx.{domain}. IN TYPE64 \\# {len(wire)} {wire.hex()}")
+        listing = receiving_domains(config.inbound, Postfix(config.postfix_dir))
+        print("\n; Once the bridge runs and its port is open, DNS needs these to receive.")
+        more = bool(listing.unlistable) or not listing.domains
+        print("\n".join(service_records(config.inbound, listing.domains, more)))

@@ -4,26 +4,32 @@ new     makes each missing key; given a new DOMAIN, adds it to the configuration
         and to the senders that Postfix guards
 rotate  makes a second key, which signs only once DNS shows it
 show    prints the DNS records, and whether DNS has them
+
+As DOMAIN, '*' means the one key that signs for every domain that Postfix hosts.
 """
 
 import argparse
-import asyncio
 import contextlib
+import json
 import os
+import shlex
 import signal
 from pathlib import Path
 
 from idmx_milter.admin import rewire
 from idmx_milter.admin.config_edit import template, with_signing, write_config
+from idmx_milter.admin.domains import SigningDomains, signing_domains
 from idmx_milter.admin.keys import create_key, create_missing_keys
-from idmx_milter.admin.records import key_record
+from idmx_milter.admin.publication import fault_text, key_faults
+from idmx_milter.admin.records import key_record, key_records, key_text, wildcard_advice
 from idmx_milter.config import values
 from idmx_milter.config.load import default_key_file, load_config, parse_config, read_config_text
-from idmx_milter.config.model import Config, KeyFile, Signing
+from idmx_milter.config.model import WILDCARD, Config, KeyFile, Signing
 from idmx_milter.net.resolver import DnsError
-from idmx_milter.outbound.keys import load_signer, publication_fault
-from idmx_milter.postfix import names
+from idmx_milter.outbound.keys import Keyring
+from idmx_milter.postfix import hosting, names
 from idmx_milter.postfix.instance import Postfix, PostfixError
+from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.postfix.sockets import listening_process
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
@@ -32,7 +38,9 @@ from idmx_milter.runtime.errors import OperatorError
 EXAMPLES = """\
   postfix-idmx key new example.org
   postfix-idmx key rotate example.org
+  postfix-idmx key new '*'
   postfix-idmx key show
+  postfix-idmx key show --json | jq '.keys[] | select(.published | not)'
 """
 
 
@@ -40,70 +48,118 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", choices=("new", "rotate", "show"))
     parser.add_argument("domain", nargs="?", metavar="DOMAIN", help="default: all configured ones")
     parser.add_argument("--selector", metavar="NAME", help="for the new key; default: s1, s2, ...")
+    parser.add_argument("--json", action="store_true", help="with show, print JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     path = arguments.config.absolute()
     try:
-        domain = values.domain(arguments.domain) if arguments.domain else None
+        domain = values.signing_name(arguments.domain) if arguments.domain else None
         selector = arguments.selector and KeyId(arguments.selector.lower(), Domain("x")).selector
     except ValueError as error:
         raise OperatorError(str(error)) from None
+    if arguments.json and arguments.action != "show":
+        raise OperatorError("--json goes only with 'key show'")
     if arguments.action == "new":
         _new(path, domain, selector)
     elif arguments.action == "rotate":
         _rotate(load_config(path), domain, selector)
     else:
-        for signing in _chosen(load_config(path), domain):
-            for key in signing.keys:
-                print(f"{key_record(key)}\n; {_fault(key) or 'published'}")
+        _show(load_config(path), domain, arguments.json)
     return 0
 
 
 def _chosen(config: Config, domain: Domain | None) -> list[Signing]:
-    chosen = [signing for name, signing in config.signing.items() if domain in (None, name)]
+    chosen = [s for s in config.signing.tables if domain in (None, s.current.key_id.domain)]
     if not chosen:
         which = domain or "DOMAIN"
         raise OperatorError(
-            f"{config.path} has no [signing.\"{which}\"]; run 'postfix-idmx key new {which}'"
+            f'{config.path} has no [signing."{which}"];'
+            f" run 'postfix-idmx key new {shlex.quote(which)}'"
         )
     return chosen
+
+
+def _domains_of(config: Config, tables: list[Signing]) -> SigningDomains:
+    named = [signing.current.key_id.domain for signing in tables]
+    hosted = signing_domains(config).hosted if WILDCARD in named else []
+    return SigningDomains([name for name in named if name != WILDCARD], hosted, WILDCARD in named)
+
+
+def _show(config: Config, domain: Domain | None, as_json: bool) -> None:
+    if domain and domain != WILDCARD and config.signing.wildcard and _is_hosted(config, domain):
+        domains = SigningDomains([domain], [], False)
+    else:
+        domains = _domains_of(config, _chosen(config, domain))
+    keyring = Keyring(config)
+    faults = key_faults([key for name in domains.all for key in config.signing[name].keys], keyring)
+    if not as_json:
+        for key, fault in faults.items():
+            print(f"{key_record(key, keyring)}\n; {fault_text(fault) or 'published'}")
+        for line in wildcard_advice(config, domains, keyring):
+            print(line)
+        return
+    rows = [
+        {
+            "domain": key.key_id.domain,
+            "name": str(key.key_id),
+            "role": "current" if key == config.signing[key.key_id.domain].current else "previous",
+            **_described(key, keyring),
+            "published": None if isinstance(fault, DnsError) else not fault,
+            "fault": fault_text(fault),
+        }
+        for key, fault in faults.items()
+    ]
+    shared = config.signing.wildcard if domains.more else None
+    print(json.dumps({"keys": rows, "*": shared and _described(shared.current, keyring)}, indent=2))
+
+
+def _is_hosted(config: Config, domain: Domain) -> bool:
+    return bool(hosting.hosted(PostfixSnapshot(Postfix(config.postfix_dir)), [domain]))
+
+
+def _described(key: KeyFile, keyring: Keyring) -> dict[str, str]:
+    return {"selector": key.key_id.selector, "txt": key_text(key, keyring), "file": str(key.path)}
 
 
 def _new(path: Path, domain: Domain | None, selector: str | None) -> None:
     text = read_config_text(path) if path.exists() else template()
     config = parse_config(text, path)
-    if added := domain is not None and domain not in config.signing:
+    present = {signing.current.key_id.domain for signing in config.signing.tables}
+    if added := domain is not None and domain not in present:
         assert domain
-        text = with_signing(
-            text, Signing(default_key_file(path, KeyId(selector or "s1", domain)), None)
-        )
+        key = default_key_file(path, KeyId(selector or "s1", domain))
+        text = with_signing(text, [Signing(key, None)])
         config = parse_config(text, path)
     chosen = _chosen(config, domain)
-    made = create_missing_keys(config)
+    made = [Signing(key, None) for key in create_missing_keys(config)]
     if added:
         write_config(path, text)
     elif not made:
         raise OperatorError(
             "the key exists already; 'key show' prints it and 'key rotate' replaces it"
         )
-    print("Publish in DNS:\n")
-    for key in made or [signing.current for signing in chosen]:
-        print(f"  {key_record(key)}")
-    rewire.cover_domains(config)
+    _print_records(config, made or chosen)
+    if added and domain == WILDCARD:
+        print("\nNow run 'postfix-idmx setup', so that Postfix guards every hosted domain.")
+    else:
+        rewire.cover_domains(config)
     _tell_milter(config)
 
 
+def _print_records(config: Config, tables: list[Signing]) -> None:
+    print("; Publish in DNS:")
+    print("\n".join(key_records(config, _domains_of(config, tables))))
+
+
 def _rotate(config: Config, domain: Domain | None, selector: str | None) -> None:
-    chosen, text = _chosen(config, domain), read_config_text(config.path)
+    chosen = _chosen(config, domain)
+    _require_finished(config, [signing for signing in chosen if signing.previous])
     rotated = [Signing(_successor(signing, selector), signing.current) for signing in chosen]
     for signing in rotated:
         create_key(signing.current)
-        text = with_signing(text, signing)
-    write_config(config.path, text)
-    print("Publish in DNS:\n")
-    for signing in rotated:
-        print(f"  {key_record(signing.current)}")
+    write_config(config.path, with_signing(read_config_text(config.path), rotated))
+    _print_records(load_config(config.path), rotated)
     print(
         "\nThe old key signs until DNS shows the new one; 'postfix-idmx key show' tells when."
         "\nAn hour after that, delete the old record and the two previous_ settings."
@@ -111,10 +167,20 @@ def _rotate(config: Config, domain: Domain | None, selector: str | None) -> None
     _tell_milter(config)
 
 
+def _require_finished(config: Config, rotating: list[Signing]) -> None:
+    """A third key would push out the one that still signs."""
+    tables = [config.signing[domain] for domain in _domains_of(config, rotating).all]
+    faults = key_faults([key for signing in tables for key in signing.keys], Keyring(config))
+    for signing in tables:
+        named = signing.current.key_id.domain in config.signing.named
+        # A hosted domain that has published neither key loses nothing.
+        takes_part = named or not all(isinstance(faults[key], str) for key in signing.keys)
+        if takes_part and (fault := fault_text(faults[signing.current])):
+            raise OperatorError(f"the last rotation is not finished: {fault}")
+
+
 def _successor(signing: Signing, selector: str | None) -> KeyFile:
     old = signing.current
-    if signing.previous and (fault := _fault(old)):
-        raise OperatorError(f"the last rotation is not finished: {fault}")
     stem = old.key_id.selector.rstrip("0123456789")
     number = int(old.key_id.selector.removeprefix(stem) or 1)
     key_id = KeyId(selector or f"{stem}{number + 1}", old.key_id.domain)
@@ -122,13 +188,6 @@ def _successor(signing: Signing, selector: str | None) -> KeyFile:
     if path.exists() or key_id in [key.key_id for key in signing.keys]:
         raise OperatorError(f"{key_id} has been used; choose another name with --selector")
     return KeyFile(key_id, path)
-
-
-def _fault(key: KeyFile) -> str | None:
-    try:
-        return asyncio.run(publication_fault(load_signer(key)))[0]
-    except DnsError as error:
-        return f"DNS gave no answer: {error}"
 
 
 def _tell_milter(config: Config) -> None:

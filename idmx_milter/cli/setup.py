@@ -7,30 +7,43 @@ milters, filters, restrictions or tables.
 
 import argparse
 import os
+import sys
+import time
 from pathlib import Path
 
-from idmx_milter.admin import rewire, systemd, undo
+from idmx_milter.admin import certificate, rewire, systemd, undo
 from idmx_milter.admin.config_edit import template, write_config
 from idmx_milter.admin.keys import create_missing_keys
 from idmx_milter.admin.layout import make_directories
-from idmx_milter.admin.proposal import propose
+from idmx_milter.admin.proposal import propose_signing
+from idmx_milter.admin.receiver_proposal import propose_inbound
 from idmx_milter.admin.records import print_records
 from idmx_milter.admin.wiring import editor
 from idmx_milter.admin.wiring.edits import Files
-from idmx_milter.config.load import load_config, parse_config, read_config_text
-from idmx_milter.config.model import Config
+from idmx_milter.config.load import DEFAULT_PATH, load_config, parse_config, read_config_text
+from idmx_milter.config.model import Config, KeyFile
 from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.runtime.errors import OperatorError
+from idmx_milter.runtime.listen import Listen
 
 EXAMPLES = """\
   postfix-idmx setup --dry-run      show what would change
   postfix-idmx setup
+  postfix-idmx setup --receive      receive too, with the certificate that Postfix has
   postfix-idmx setup --undo         back to plain Postfix; keys and state stay
 """
+_NAMED = 5
+_FOLLOW_EVERY = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="show the changes, make none")
+    parser.add_argument(
+        "--receive",
+        action="store_true",
+        help="also set up the bridge, with the name and certificate that Postfix serves",
+    )
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--undo", action="store_true", help="take IDMX out of Postfix")
     what.add_argument(
@@ -43,18 +56,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="only bring up to date what an earlier setup wired, as an upgrade does",
     )
+    what.add_argument(
+        "--copy-certificate",
+        action="store_true",
+        help="only give the bridge Postfix's certificate again, if that has been renewed",
+    )
+    what.add_argument(
+        "--follow-certificate",
+        action="store_true",
+        help="do the same every minute, until stopped",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if os.geteuid() != 0 and not arguments.dry_run:
         raise OperatorError("setup changes Postfix's configuration; run it as root")
+    copies = arguments.copy_certificate or arguments.follow_certificate
+    if arguments.receive and (arguments.undo or arguments.rewire or copies):
+        raise OperatorError("--receive goes only with --dry-run and --no-wiring")
+    if copies:
+        if arguments.dry_run:
+            raise OperatorError("there is no dry run for the certificate; 'doctor' checks it")
+        (_follow_certificate if arguments.follow_certificate else _copy_certificate)(
+            arguments.config.absolute()
+        )
+        return 0
     if arguments.undo:
         undo.undo(arguments.config, arguments.dry_run)
         return 0
     if arguments.rewire:
         rewire.renew(load_config(arguments.config.absolute()), arguments.dry_run)
         return 0
-    config, proposal = _configuration(arguments.config.absolute())
+    config, proposal = _configuration(arguments.config.absolute(), arguments.receive)
     postfix = Postfix(config.postfix_dir)
     if config.signing and "lmdb" not in postfix.run("postconf", "-m").split():
         raise OperatorError("Postfix cannot read LMDB tables; install the package postfix-lmdb")
@@ -67,8 +100,12 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if proposal:
         write_config(config.path, proposal)
-    for key in create_missing_keys(config):
-        print(f"Made the key {key.path}")
+    _report_keys(create_missing_keys(config))
+    if certificate.is_borrowed(config):
+        try:
+            _copy_certificate(config.path)
+        except certificate.NoCertificate as failure:
+            print(f"The bridge keeps its certificate. {failure}.")
     make_directories(config, postfix, plan.settings)
     if changes:
         print("\n".join(changes))
@@ -82,21 +119,70 @@ def run(arguments: argparse.Namespace) -> int:
     if config.signing and not arguments.no_wiring:
         rewire.report_gaps(postfix)
     print_records(config)
+    if config.inbound and config.inbound.tls and isinstance(config.inbound.listen, Listen):
+        print(f"\nOpen TCP port {config.inbound.listen.port} in your firewall.")
     _start_daemons(config)
     return 0
 
 
-def _configuration(path: Path) -> tuple[Config, str | None]:
+def _configuration(path: Path, receive: bool) -> tuple[Config, str | None]:
     """The configuration, and its text if that is yet to be written."""
     text = read_config_text(path) if path.exists() else template()
+    given = parse_config(text, path)
+    add_signing, add_inbound = not (given.signing or given.inbound), receive and not given.inbound
+    if not (add_signing or add_inbound):
+        return given, None
+    snapshot = PostfixSnapshot(Postfix(given.postfix_dir))
+    if add_signing:
+        text = propose_signing(text, path, snapshot)
+    if add_inbound:
+        text = propose_inbound(text, given, snapshot)
     config = parse_config(text, path)
-    if config.signing or config.inbound:
-        return config, None
-    text = propose(text, path, Postfix(config.postfix_dir).settings())
-    config = parse_config(text, path)
-    print(f"Proposing {path} from Postfix's settings: send as {', '.join(config.signing)}.")
-    print("To receive as well, fill in [inbound] there and run setup again.\n")
+    print(f"Proposing {path} from Postfix's settings:")
+    if add_signing:
+        print(f"  send as {_senders(config)}")
+    if config.inbound:
+        print(f"  receive at {config.inbound.hostnames[0]}, for all that Postfix takes mail for\n")
+    else:
+        print("To receive as well, run 'postfix-idmx setup --receive'.\n")
     return config, text
+
+
+def _senders(config: Config) -> str:
+    names: list[str] = list(config.signing)
+    if names[_NAMED:]:
+        names[_NAMED:] = [f"and {len(names) - _NAMED} more"]
+    if config.signing.wildcard:
+        names.append('every domain that Postfix hosts ([signing."*"])')
+    return ", ".join(names)
+
+
+def _report_keys(made: list[KeyFile]) -> None:
+    for key in made[:_NAMED]:
+        print(f"Made the key {key.path}")
+    if made[_NAMED:]:
+        print(f"Made {len(made) - _NAMED} more keys")
+
+
+def _copy_certificate(path: Path) -> None:
+    config = load_config(path)
+    if not certificate.is_borrowed(config):
+        return
+    if certificate.refresh_copy(config, Postfix(config.postfix_dir).settings()):
+        print(f"Copied Postfix's certificate to {certificate.copy_path(path)}", flush=True)
+
+
+def _follow_certificate(path: Path) -> None:
+    reported = ""
+    while True:
+        try:
+            _copy_certificate(path)
+            reported = ""
+        except (OperatorError, OSError) as failure:
+            if str(failure) != reported:
+                print(f"postfix-idmx: {failure}", file=sys.stderr, flush=True)
+            reported = str(failure)
+        time.sleep(_FOLLOW_EVERY)
 
 
 def _explain_size_limit(before: Files, after: Files) -> None:
@@ -117,5 +203,8 @@ def _start_daemons(config: Config) -> None:
         print("\nKeep these running under your service manager:\n")
         for daemon in needed:
             print(f"  {systemd.start_command(config, daemon)}")
+        if certificate.is_borrowed(config):
+            option = "" if config.path == DEFAULT_PATH else f" --config {config.path}"
+            print(f"  postfix-idmx{option} setup --follow-certificate    # as root")
         print()
     print("Then check everything with 'postfix-idmx doctor'.")

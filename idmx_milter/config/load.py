@@ -7,7 +7,15 @@ from pathlib import Path
 
 from idmx_milter.config import values
 from idmx_milter.config.inbound import read_inbound
-from idmx_milter.config.model import Config, KeyFile, Outbound, Rollout, Signing
+from idmx_milter.config.model import (
+    WILDCARD,
+    Config,
+    KeyFile,
+    Outbound,
+    Rollout,
+    Signing,
+    SigningTables,
+)
 from idmx_milter.config.table import Table
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
@@ -70,7 +78,7 @@ def parse_config(text: str, path: Path) -> Config:
         raise top.error("state_dir", "main.cf cannot name a path with a space or any of , { } $")
     postfix, outbound = section("postfix"), section("outbound")
     inbound, metrics, testing = top.table("inbound"), top.table("metrics"), top.table("testing")
-    signing = top.get("signing", lambda content: _signing(path, content), {})
+    signing = top.get("signing", lambda content: _signing(path, content), SigningTables({}))
     top.finish()
     config = Config(
         path=path,
@@ -128,12 +136,12 @@ def _positive_duration(value: object) -> float:
     return seconds
 
 
-def _signing(path: Path, content: object) -> dict[Domain, Signing]:
+def _signing(path: Path, content: object) -> SigningTables:
     signing: dict[Domain, Signing] = {}
     for name, settings in signing_tables(content):
         table = Table(path, f'signing."{sanitize(name)}"', settings)
         try:
-            domain = values.domain(name)
+            domain = values.signing_name(name)
         except ValueError as error:
             raise table.error("", str(error)) from None
         if domain in signing:
@@ -142,7 +150,8 @@ def _signing(path: Path, content: object) -> dict[Domain, Signing]:
         assert current is not None
         signing[domain] = Signing(current, _key_file(table, domain, "previous_", None))
         table.finish()
-    return signing
+    wildcard = signing.pop(WILDCARD, None)
+    return SigningTables(signing, wildcard)
 
 
 def signing_tables(content: object, prefix: str = "") -> Iterator[tuple[str, dict[str, object]]]:
@@ -172,4 +181,5 @@ def _key_file(table: Table, domain: Domain, prefix: str, selector: str | None) -
 
 
 def default_key_file(config_path: Path, key_id: KeyId) -> KeyFile:
-    return KeyFile(key_id, config_path.parent / "keys" / f"{key_id.domain}.{key_id.selector}.pem")
+    stem = "_hosted" if key_id.domain == WILDCARD else key_id.domain
+    return KeyFile(key_id, config_path.parent / "keys" / f"{stem}.{key_id.selector}.pem")

@@ -1,7 +1,7 @@
 """The settings, validated and typed. docs/configuration.md explains each."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
@@ -16,6 +16,8 @@ from idmx_milter.runtime.listen import Listen
 Network = IPv4Network | IPv6Network
 Persistence = Literal["aof", "replicas"]
 Mode = Literal["off", "observe", "on"]
+
+WILDCARD = Domain("*")  # the name of the table that signs for every hosted domain
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,51 @@ class Signing:
     @property
     def keys(self) -> list[KeyFile]:
         return [self.current, self.previous] if self.previous else [self.current]
+
+    def for_domain(self, domain: Domain) -> "Signing":
+        """The same keys, published under another domain. Raises ValueError if that is too long."""
+        current, *previous = (KeyFile(KeyId(k.key_id.selector, domain), k.path) for k in self.keys)
+        return Signing(current, previous[0] if previous else None)
+
+
+@dataclass(frozen=True)
+class SigningTables(Mapping[Domain, Signing]):
+    """Iterating gives the named domains. With a wildcard, any domain is `in` it: it may be ours.
+
+    Whether Postfix hosts such a domain is for `Signers` to ask.
+    """
+
+    named: Mapping[Domain, Signing]
+    wildcard: Signing | None = None
+
+    def __getitem__(self, domain: Domain) -> Signing:
+        if self.wildcard and domain not in self.named:
+            try:
+                return self.wildcard.for_domain(domain)
+            except ValueError:
+                raise KeyError(domain) from None
+        return self.named[domain]
+
+    def __contains__(self, domain: object) -> bool:
+        return domain in self.named or (self.wildcard is not None and isinstance(domain, str))
+
+    def __iter__(self) -> Iterator[Domain]:
+        return iter(self.named)
+
+    def __len__(self) -> int:
+        return len(self.named)
+
+    def __bool__(self) -> bool:
+        return bool(self.named or self.wildcard)
+
+    @property
+    def tables(self) -> list[Signing]:
+        """As the file has them, with the wildcard."""
+        return [*self.named.values(), *filter(None, [self.wildcard])]
+
+    @property
+    def key_files(self) -> list[KeyFile]:
+        return [key for signing in self.tables for key in signing.keys]
 
 
 @dataclass(frozen=True)
@@ -94,7 +141,7 @@ class Inbound:
     listen: Listen | Path
     tls: bool
     hostnames: tuple[str, ...]  # authorities, with the port unless that is 443
-    domains: frozenset[Domain]
+    domains: frozenset[Domain]  # if empty, Postfix decides
     certificate: Path | None  # None without TLS
     private_key: Path | None
     inject: Literal["smtpd", "sendmail"]
@@ -114,7 +161,7 @@ class Config:
     path: Path
     state_dir: Path
     postfix_dir: Path
-    signing: Mapping[Domain, Signing]
+    signing: SigningTables
     outbound: Outbound
     inbound: Inbound | None
     metrics: Listen | None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from idmx_milter.config.model import Network
+from idmx_milter.config.model import WILDCARD, Network
 from idmx_milter.protocol.domain import Domain, typed_domain
 from idmx_milter.runtime.listen import Listen
 
@@ -61,6 +61,10 @@ def domain(value: object) -> Domain:
     if name.startswith((".", "*")):
         raise ValueError(f"'{name}' is a pattern; name each domain in full")
     return typed_domain(name)
+
+
+def signing_name(value: object) -> Domain:
+    return WILDCARD if text(value) == WILDCARD else domain(value)
 
 
 def network(value: object) -> Network:

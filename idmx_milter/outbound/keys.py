@@ -1,10 +1,13 @@
 """Signing keys on disk, and whether DNS shows them."""
 
+import os
+from pathlib import Path
+
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from idmx_milter.config.model import KeyFile
+from idmx_milter.config.model import Config, KeyFile
 from idmx_milter.net import resolver
 from idmx_milter.protocol.key_record import KeyRecordError, select_key
 from idmx_milter.protocol.signature import Signer
@@ -24,6 +27,25 @@ def load_signer(key_file: KeyFile) -> Signer:
     if not isinstance(key, Ed25519PrivateKey):
         raise OperatorError(f"{where} is not an Ed25519 key, the only kind that IDMX uses")
     return Signer(key_file.key_id, key)
+
+
+class Keyring:
+    """Reads each key file once, when it is first needed."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._keys: dict[Path, Ed25519PrivateKey] = {}
+
+    def signer(self, key_file: KeyFile) -> Signer:
+        if key_file.path not in self._keys:
+            self._keys[key_file.path] = load_signer(key_file).key
+        return Signer(key_file.key_id, self._keys[key_file.path])
+
+    def require_files(self) -> None:
+        """Raises OperatorError for a file that cannot be read, without reading them all."""
+        for key_file in self.config.signing.key_files:
+            if not os.access(key_file.path, os.R_OK):
+                self.signer(key_file)
 
 
 async def publication_fault(signer: Signer) -> tuple[str | None, float]:

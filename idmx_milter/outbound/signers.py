@@ -1,21 +1,28 @@
 """Chooses the key that signs for a domain: one that receivers will find in DNS."""
 
+import asyncio
 import logging
 
 from idmx_milter.config.model import Config
 from idmx_milter.discovery.cache import Cache
 from idmx_milter.net.resolver import DnsError
-from idmx_milter.outbound.keys import load_signer, publication_fault
+from idmx_milter.outbound.keys import Keyring, publication_fault
+from idmx_milter.outbound.unsigned import UnsignedLog
+from idmx_milter.postfix import hosting
+from idmx_milter.postfix.instance import Postfix, PostfixError
+from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId, format_record
 from idmx_milter.protocol.signature import Signer
-from idmx_milter.runtime.caches import SingleFlight, TtlCache
+from idmx_milter.runtime.caches import LookupCache, SingleFlight, TtlCache
+from idmx_milter.runtime.errors import OperatorError
 
 log = logging.getLogger(__name__)
 
 _RECHECK_PUBLISHED = 300
 _RECHECK_MISSING = 60
 _RECHECK_AFTER_ERROR = 2
+_RECHECK_HOSTING = 5
 _LAST_SEEN_FOR = 86_400  # how long a published key is relied on while DNS is down
 
 
@@ -23,28 +30,57 @@ class CannotSign(Exception):
     pass
 
 
-def load_signers(config: Config) -> dict[Domain, list[Signer]]:
-    return {domain: list(map(load_signer, each.keys)) for domain, each in config.signing.items()}
+def load_signers(config: Config) -> Keyring:
+    keyring = Keyring(config)
+    keyring.require_files()
+    return keyring
 
 
 class Signers:
-    def __init__(self, signers: dict[Domain, list[Signer]], cache: Cache) -> None:
-        self._signers = signers
+    def __init__(self, keyring: Keyring, cache: Cache) -> None:
+        self._keyring = keyring
         self._cache = cache
         self._faults: TtlCache[KeyId, str] = TtlCache()  # empty for a published key
         self._checks: SingleFlight[KeyId, str] = SingleFlight()
+        self._unsigned = UnsignedLog(keyring.config.outbound_dir)
+        self._watcher: SnapshotWatcher | None = None  # only [signing."*"] needs one
+        self._hosted: LookupCache[tuple[PostfixSnapshot, Domain], list[bool]] = LookupCache(_hosts)
 
-    def replace(self, signers: dict[Domain, list[Signer]]) -> None:
-        self._signers = signers
+    def replace(self, keyring: Keyring) -> None:
+        self._keyring = keyring
         self._faults.clear()
 
     async def choose(self, domain: Domain) -> Signer:
-        faults = []
-        for signer in self._signers.get(domain, ()):
+        """Call it only for mail that no stranger sent: it asks DNS, and remembers the domain."""
+        keyring, faults = self._keyring, []
+        tables = keyring.config.signing
+        if tables.wildcard and domain not in tables.named:
+            await self._require_hosted(domain)
+        signing = tables.get(domain)
+        for key_file in signing.keys if signing else ():
+            try:
+                signer = keyring.signer(key_file)
+            except OperatorError as error:
+                faults.append(str(error))
+                continue
             if not (fault := await self._fault(signer)):
+                self._unsigned.forget(domain)
                 return signer
             faults.append(fault)
-        raise CannotSign(faults[0] if faults else f"there is no signing key for {domain}")
+        reason = faults[0] if faults else f"there is no signing key for {domain}"
+        self._unsigned.note(domain, reason)
+        raise CannotSign(reason)
+
+    async def _require_hosted(self, domain: Domain) -> None:
+        try:
+            if not self._watcher:
+                postfix = Postfix(self._keyring.config.postfix_dir)
+                self._watcher = await asyncio.to_thread(SnapshotWatcher, postfix)
+            [is_hosted] = await self._hosted.get((await self._watcher.current(), domain))
+        except (PostfixError, OSError) as error:
+            raise CannotSign(f"we cannot tell whether Postfix hosts {domain}: {error}") from None
+        if not is_hosted:
+            raise CannotSign(f"there is no signing key for {domain}, which Postfix does not host")
 
     def doubt(self, signer: Signer) -> None:
         """After a receiver has refused the key, the next message checks it again."""
@@ -69,3 +105,9 @@ class Signers:
             log.warning("not signing with %s: %s", signer.key_id, fault)
         self._faults.set(signer.key_id, fault or "", lifetime)
         return fault or ""
+
+
+async def _hosts(key: tuple[PostfixSnapshot, Domain]) -> tuple[list[bool], float]:
+    snapshot, domain = key
+    # In a list, because the cache takes a false value for a missing one.
+    return [bool(await asyncio.to_thread(hosting.hosted, snapshot, [domain]))], _RECHECK_HOSTING

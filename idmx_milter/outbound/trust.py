@@ -27,7 +27,8 @@ _BRIDGED = re.compile(
 _ROUTE = re.compile("[%!@]")
 _MOST_BRIDGES = 10
 _LONGEST_BLINK = 10  # after a longer stall, the rule may have gone and come back unseen
-_COVERAGE_LIFETIME = 60
+_COVERAGE_LIFETIME = 5  # so long after a domain has left a table, we still count on the mark
+_ABSENCE_LIFETIME = 60
 _OUTSIDE = "a stranger, who did not log in, used this sender address"
 
 
@@ -83,8 +84,11 @@ class Trust:
         if _ROUTE.search(local) or written.encode().lower().decode() not in spellings(domain):
             return "its sender address names a route, or spells its domain unusually"
         if not await self._covers(border, domain):
+            await self._dismiss(domain)
             return f"there is no signing key for {domain}, or it is new and you must {RUN_SETUP}"
         if mail.queued or border.has_filter:
+            if not border.names(domain):
+                await self._admit(domain)
             sender = f"{mail.sender.mailbox.local}@{written}".lower()
             if await self._may_be_old(None if border.changes_senders else sender):
                 return "it may have been queued before Postfix marked mail from outside"
@@ -92,6 +96,17 @@ class Trust:
 
     async def _covers(self, border: Border, domain: Domain) -> bool:
         return (await self._coverage.get((border, domain)))[0]
+
+    async def _admit(self, domain: Domain) -> None:
+        if domain not in self._watch.admitted:
+            async with self._turn:
+                if domain not in self._watch.admitted:
+                    await asyncio.to_thread(self._watch.admit, domain)
+
+    async def _dismiss(self, domain: Domain) -> None:
+        if domain in self._watch.admitted:
+            async with self._turn:
+                await asyncio.to_thread(self._watch.dismiss, domain)
 
     async def _was_bridged_as_ours(self, fields: list[bytes]) -> bool:
         """By `inject = "sendmail"` such mail passes no smtpd, and gets no mark."""
@@ -115,5 +130,6 @@ class Trust:
 
 async def _look_up(key: tuple[Border, Domain]) -> tuple[list[bool], float]:
     border, domain = key
+    covered = await asyncio.to_thread(border.covered, [domain])
     # In a list, because the cache takes a false value for a missing one.
-    return [bool(await asyncio.to_thread(border.covered, [domain]))], _COVERAGE_LIFETIME
+    return [bool(covered)], _COVERAGE_LIFETIME if covered else _ABSENCE_LIFETIME

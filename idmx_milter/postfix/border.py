@@ -29,7 +29,7 @@ class Border:
         self.gaps = [*_unguarded(settings), *_lost_marks(snapshot)]
         inline, *self._tables = settings.items(rule.DOMAINS) or [""]
         # Mail that came in under other terms may lack a mark that it would get now.
-        self.terms = inline
+        self.terms = " ".join([inline, *self._tables])
         entries = split_list(unbrace(inline.removeprefix("inline:")))
         self._listed = {unbrace(entry).partition("=")[0].strip().lower() for entry in entries}
         self._masquerades = any(
@@ -39,6 +39,10 @@ class Border:
         self.changes_senders = self._masquerades or bool(
             settings.items(rule.REWRITES) or rule.rewriting_tables(settings)
         )
+
+    def names(self, domain: Domain) -> bool:
+        """Whether main.cf itself has it. A table can gain or lose a domain unseen."""
+        return domain in self._listed
 
     def covered(self, domains: Collection[Domain]) -> set[Domain]:
         """Those for which a stranger's mail is marked. Blocks."""

@@ -7,6 +7,7 @@ is seen, the other queued mail of its sender joins the backlog.
 """
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from idmx_milter.postfix.instance import Postfix
@@ -47,6 +48,13 @@ class Backlog:
     @classmethod
     def of(cls, listing: Listing) -> "Backlog":
         return cls([(*identity, left, 0) for identity, left in listing.recipients.items()])
+
+    def add(self, listing: Listing, domains: Collection[str], before: float) -> None:
+        """Takes in the messages with a sender in `domains` that arrived before that time."""
+        for (sender, at), left in listing.recipients.items():
+            if at < before and sender.rpartition("@")[2] in domains:
+                self._messages.setdefault((sender, at), (left, 0))
+                self._senders.add(sender)
 
     def rows(self) -> list[tuple[str, int, int, int]]:
         return [(*identity, *progress) for identity, progress in self._messages.items()]

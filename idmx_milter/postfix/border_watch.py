@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from idmx_milter.postfix import border_processes
@@ -12,6 +12,7 @@ from idmx_milter.postfix.border import RUN_SETUP, Border, Gap
 from idmx_milter.postfix.border_backlog import Backlog, list_messages
 from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.protocol.domain import Domain, spellings
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,8 @@ RECORD_FILE = "border.json"
 _RETRY_AFTER_ERROR = 5
 _SURVEY_WHEN_IDLE = 5
 _SURVEY_SHARE = 20  # listing the queue unasked takes at most this fraction of the time
+_ON_ITS_WAY = 10  # seconds that the first message of a new domain may take to reach us
+_MOST_ADMITTED = 20_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class BorderRecord:
     terms: str
     rules_changed_at: float
     backlog: list[tuple[str, int, int, int]]
+    admitted: list[str] = field(default_factory=list)  # see BorderWatch.admit
 
 
 def read_record(directory: Path, snapshot: PostfixSnapshot) -> BorderRecord | None:
@@ -35,6 +39,7 @@ def read_record(directory: Path, snapshot: PostfixSnapshot) -> BorderRecord | No
     try:
         record = BorderRecord(**json.loads((directory / RECORD_FILE).read_text()))
         Backlog(record.backlog)
+        set(map(str.lower, record.admitted))
     except (OSError, ValueError, TypeError):
         return None
     return record if record.rules_changed_at == snapshot.rules_changed_at else None
@@ -48,6 +53,7 @@ class BorderWatch:
         self._saved = read_record(directory, snapshot)
         self._terms = self._saved.terms if self._saved else None  # None while there is a gap
         self.backlog = Backlog(self._saved.backlog if self._saved else [])
+        self.admitted = set(self._saved.admitted if self._saved else [])
         self.border: Border | None = None
         self.gap: Gap | None = None
         self.snapshot = snapshot  # the last one reviewed
@@ -91,6 +97,23 @@ class BorderWatch:
         self._due = now if self.backlog.is_delivering(None) and now - started < 0.5 else now + pause
         self._save()
 
+    def admit(self, domain: Domain) -> None:
+        """For a domain that has turned up in a table. Raises PostfixError.
+
+        Nobody knows since when it is there, so its queued mail may lack the mark.
+        """
+        listing = list_messages(self.snapshot.postfix)
+        self.backlog.add(listing, spellings(domain), time.time() - _ON_ITS_WAY)
+        self.admitted = {domain, *(self.admitted if len(self.admitted) < _MOST_ADMITTED else ())}
+        if self.backlog.has(None):
+            self._due = min(self._due, time.monotonic() + _SURVEY_WHEN_IDLE)
+        self._save()
+
+    def dismiss(self, domain: Domain) -> None:
+        """For a domain that has left its table."""
+        self.admitted = self.admitted - {domain}
+        self._save()
+
     def _find_gap(self, snapshot: PostfixSnapshot) -> Gap | None:
         if not self.border or self.border.snapshot is not snapshot:
             self.border = Border(snapshot)
@@ -105,11 +128,13 @@ class BorderWatch:
             self._due = 0
             return gap
         self.backlog, self._terms = Backlog.of(list_messages(snapshot.postfix)), terms
+        self.admitted = set()
         return None
 
     def _save(self) -> None:
         changed_at, rows = self.snapshot.rules_changed_at, self.backlog.rows()
-        record = BorderRecord(self._terms, changed_at, rows) if self._terms else None
+        admitted = sorted(self.admitted)
+        record = BorderRecord(self._terms, changed_at, rows, admitted) if self._terms else None
         try:
             if record is None:
                 self._path.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from idmx_milter.admin.doctor import injection, receiving, sending, state, system, wiring
+from idmx_milter.admin.doctor import injection, keys, receiving, sending, state, system, wiring
 from idmx_milter.admin.doctor.finding import (
     RUN_SETUP,
     Check,
@@ -27,7 +27,7 @@ _ALWAYS: dict[str, Check] = {
 _SENDING: dict[str, Check] = {
     "daemons": system.sockets,
     "state": state.state,
-    "keys": sending.keys,
+    "keys": keys.keys,
     "routing": sending.routing,
     "queue": sending.queue,
     "direct": sending.direct,

@@ -10,11 +10,14 @@ from idmx_milter.admin.doctor.finding import (
     as_account,
     error,
     note,
+    warning,
 )
-from idmx_milter.postfix import border_processes
+from idmx_milter.admin.domains import signing_domains
+from idmx_milter.postfix import border_processes, border_rule, hosting
 from idmx_milter.postfix.border import Border
 from idmx_milter.postfix.border_watch import listing_gap, read_record
 from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.protocol.text import sanitize
 
 _NAMED = 5
 
@@ -35,7 +38,10 @@ def _border(subject: Subject) -> Iterator[Finding]:
         yield error(f"nothing is signed, so all mail goes by SMTP: {gap.cause}", gap.remedy)
     if gaps:
         return
-    if missing := sorted(subject.config.signing.keys() - found.covered(subject.config.signing)):
+    if subject.config.signing.wildcard:
+        yield from _tables_not_followed(snapshot)
+    domains = signing_domains(subject.config).all
+    if missing := sorted(set(domains) - found.covered(domains)):
         more = f" and {len(missing) - _NAMED} more" if missing[_NAMED:] else ""
         yield error(
             f"mail from {', '.join(missing[:_NAMED])}{more} goes by SMTP:"
@@ -46,3 +52,12 @@ def _border(subject: Subject) -> Iterator[Finding]:
         yield note(
             f"queued messages that may predate the mark, and go by SMTP: {len(record.backlog)}"
         )
+
+
+def _tables_not_followed(snapshot: PostfixSnapshot) -> Iterator[Finding]:
+    for table in hosting.list_hosted(snapshot).unlistable:
+        if table not in snapshot.settings[border_rule.DOMAINS]:
+            yield warning(
+                sanitize(f'[signing."*"] does not sign for the domains in {table}'),
+                f"{RUN_SETUP}. If this stays, see 'Every hosted domain' in docs/signing.md",
+            )

@@ -13,6 +13,7 @@ from idmx_milter.postfix.settings import Settings
 from idmx_milter.runtime.errors import OperatorError
 
 RUN_SETUP = "run 'postfix-idmx setup'"
+_SHOWN = 2  # findings of one kind
 
 
 class Level(enum.StrEnum):
@@ -58,6 +59,15 @@ def error(message: str, mend: str) -> Finding:
 
 def or_ok(findings: Iterable[Finding], message: str) -> list[Finding]:
     return list(findings) or [ok(message)]
+
+
+def condensed(findings: Iterable[Finding], where_to_look: str) -> list[Finding]:
+    """The gravest few of one kind of finding, so that many domains do not fill the screen."""
+    ranked = sorted(findings, key=lambda finding: -list(Level).index(finding.level))
+    if len(rest := ranked[_SHOWN:]) <= 1:
+        return ranked
+    summary = Finding(rest[0].level, f"and {len(rest)} more like these", where_to_look)
+    return [*ranked[:_SHOWN], summary]
 
 
 def completed(check: Check, subject: Subject) -> list[Finding]:

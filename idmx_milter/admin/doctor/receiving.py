@@ -1,24 +1,28 @@
 """Checks of the receiving side."""
 
-import asyncio
 import datetime
 import socket
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from cryptography import x509
-
 from idmx_milter.admin import accounts, systemd
+from idmx_milter.admin.certificate import NoCertificate, is_borrowed, is_current, trusted_pair
 from idmx_milter.admin.doctor.finding import (
+    RUN_SETUP,
     Finding,
+    Level,
     Subject,
     as_account,
+    condensed,
     error,
     note,
     ok,
     or_ok,
     warning,
 )
+from idmx_milter.admin.domains import receiving_domains
+from idmx_milter.admin.publication import ask_all
 from idmx_milter.admin.records import service_data
 from idmx_milter.config.model import Inbound
 from idmx_milter.discovery.svcb import look_up
@@ -99,7 +103,22 @@ def _fill_faults(fill: float) -> Iterator[Finding]:
 
 
 def certificate(subject: Subject) -> Iterator[Finding]:
-    return as_account(accounts.BRIDGE, _certificate, subject)
+    yield from as_account(accounts.BRIDGE, _certificate, subject)
+    if is_borrowed(subject.config):
+        yield from _copy_faults(subject)
+
+
+def _copy_faults(subject: Subject) -> Iterator[Finding]:
+    try:
+        pair, _ = trusted_pair(subject.config, subject.settings)
+    except NoCertificate as failure:
+        yield warning(f"the bridge's copy cannot be renewed. {failure}", "renew that certificate")
+        return
+    if not is_current(subject.config, pair):
+        yield warning(
+            "Postfix has another certificate than the bridge",
+            "run 'postfix-idmx setup --copy-certificate', and see that something runs it hourly",
+        )
 
 
 def _certificate(subject: Subject) -> Iterator[Finding]:
@@ -108,19 +127,13 @@ def _certificate(subject: Subject) -> Iterator[Finding]:
         yield note("with tls = false the certificate is the proxy's, and is not checked here")
         return
     try:
-        leaf = load_pair(inbound.certificate, inbound.private_key).leaf
+        pair = load_pair(inbound.certificate, inbound.private_key)
     except OperatorError as failure:
         yield error(str(failure), "check inbound.certificate and inbound.private_key")
         return
-    faults, expires = [], leaf.not_valid_after_utc
-    covered = {
-        name.lower()
-        for extension in leaf.extensions
-        if isinstance(extension.value, x509.SubjectAlternativeName)
-        for name in extension.value.get_values_for_type(x509.DNSName)
-    }
+    faults, expires = [], pair.leaf.not_valid_after_utc
     for host in dict.fromkeys(name.partition(":")[0] for name in inbound.hostnames):
-        if not covered & {host, f"*.{host.partition('.')[2]}"} and not inbound.trusted_proxies:
+        if not pair.covers(host) and not inbound.trusted_proxies:
             faults.append(error(f"the certificate does not name {host}", "get one that does"))
     if (left := expires - datetime.datetime.now(datetime.UTC)) < _RENEW_WITHIN:
         report, verb = (warning, "expires") if left.total_seconds() > 0 else (error, "expired")
@@ -130,18 +143,30 @@ def _certificate(subject: Subject) -> Iterator[Finding]:
 
 def svcb(subject: Subject) -> Iterator[Finding]:
     inbound = _inbound(subject)
-    for domain in sorted(inbound.domains):
-        try:
-            yield asyncio.run(_svcb(inbound, domain))
-        except DnsError as failure:
-            yield error(f"DNS gave no answer: {failure}", "check the resolver and the name servers")
+    listing = receiving_domains(inbound, subject.postfix)
+    findings = [
+        error(f"DNS gave no answer: {found}", "check the resolver and the name servers")
+        if isinstance(found, DnsError)
+        else found
+        for found in ask_all(partial(_svcb, inbound), listing.domains)
+    ]
+    sound = [finding for finding in findings if finding.level is Level.OK]
+    if sound[1:]:
+        yield ok(f"the SVCB records of {len(sound)} of {len(findings)} domains lead to this host")
+    else:
+        yield from sound
+    faults = (finding for finding in findings if finding.level is not Level.OK)
+    yield from condensed(faults, f"{RUN_SETUP}, which prints every record")
+    if listing.unlistable:
+        yield note("Postfix has tables of domains that cannot be listed, so not all are checked")
 
 
 async def _svcb(inbound: Inbound, domain: Domain) -> Finding:
     found = await look_up(domain)
     mend = f"publish _idmx.{domain}. IN SVCB {service_data(inbound, domain)}"
     if not (endpoints := found.advertisement.endpoints):
-        return error(f"{found.absence}, so no mail arrives over IDMX", mend)
+        report = error if inbound.domains else warning  # a hosted domain need not take part
+        return report(f"{found.absence}, so no mail arrives over IDMX", mend)
     ours = [e for e in endpoints if str(e).removesuffix(":443") in inbound.hostnames]
     if not ours:
         return error(

@@ -1,17 +1,29 @@
 """Puts the rule that marks a stranger's mail into each smtpd's restrictions."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 
+from idmx_milter.config.model import SigningTables
 from idmx_milter.postfix import border_rule as rule
 from idmx_milter.postfix import names
+from idmx_milter.postfix.hosting import HOSTING_LISTS, written_names
 from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service, is_table, split_list, table_type, with_files_read
+from idmx_milter.postfix.syntax import Service, is_table, split_list, table_type
 from idmx_milter.protocol.domain import Domain, typed_domain
 
 ITEM = f"${rule.RULE}"
 
-_HOSTING_LISTS = ("mydestination", "virtual_alias_domains", "virtual_mailbox_domains")
+_ADDRESS_MAPS = {
+    "virtual_alias_domains": "virtual_alias_maps",
+    "virtual_mailbox_domains": "virtual_mailbox_maps",
+}
+# Unlike postconf, smtpd knows the defaults only of its own parameters, such as these.
+_KNOWN_TO_SMTPD = (
+    *("myhostname", "mydomain", "myorigin", "mydestination"),
+    *("config_directory", "data_directory", "queue_directory", "default_database_type"),
+)
+_REFERENCE = re.compile(r"\$[{(]?(\w+)")
 _REMOTE_TYPES = (*rule.SERVER_TYPES, "mysql", "pgsql", "ldap", "mongodb", "memcache", "nis")
 
 
@@ -19,12 +31,13 @@ def with_border(
     main: Mapping[str, str],
     services: Sequence[Service],
     settings: Settings,
-    domains: Collection[Domain],
+    signing: SigningTables,
 ) -> tuple[dict[str, str], list[Service]]:
     """The parameters to set, and all services. A list where the rule does not fit is left."""
     wired = [_with_rule(service, settings) for service in services]
-    parameters = {
-        rule.DOMAINS: ", ".join([_inline(domains, settings), *_hosting_tables(settings)]),
+    parameters, hosting = _hosting_tables(main, settings, several=bool(signing.wildcard))
+    parameters |= {
+        rule.DOMAINS: ", ".join([_inline(signing, settings), *hosting]),
         rule.REWRITES: _rewrites(settings, partial=False),
         rule.PARTIAL_REWRITES: _rewrites(settings, partial=True),
         rule.RULE: rule.rule_text(),
@@ -65,31 +78,62 @@ def _inserted(restrictions: str, settings: Settings) -> str | None:
 def _inline(domains: Collection[Domain], settings: Settings) -> str:
     """The signing domains, and the hosted ones that main.cf or a plain file names."""
     listed = set(domains)
-    hosted = [item for name in _HOSTING_LISTS for item in settings.items(name)]
     with contextlib.suppress(OSError):
-        for name in with_files_read(hosted):
+        for name in written_names(settings):
             with contextlib.suppress(ValueError):
                 listed.add(typed_domain(name))
-    keys = rule.keys_for(sorted(listed), settings)
+    keys = rule.keys_for(sorted(listed), settings) or ["-"]  # an inline table cannot be empty
     return f"inline:{{{', '.join(f'{key}=1' for key in keys)}}}"
 
 
-def _hosting_tables(settings: Settings) -> Iterator[str]:
-    """Each counts only while Postfix itself uses it, so that deleting it cannot stop mail."""
+def _hosting_tables(
+    main: Mapping[str, str], settings: Settings, several: bool
+) -> tuple[dict[str, str], list[str]]:
+    """The operator's parameters to write anew, and our entries for their tables.
+
+    A table counts only while the list that names it is unchanged, so that deleting it cannot
+    stop mail. With `several`, that includes lists of more than one item.
+    """
+    compacted: dict[str, str] = {}
+    entries = []
+    for hosting_list in HOSTING_LISTS:
+        # By default a list of domains is its list of addresses, which smtpd does not know.
+        maps = _ADDRESS_MAPS.get(hosting_list, hosting_list)
+        name = maps if settings[maps] == settings[hosting_list] else hosting_list
+        items, parts = settings.items(name), _made_of(name, main)
+        tables = [table for table in items if _smtpd_can_ask(table, settings)]
+        if not tables or (items[1:] and not several) or parts - {*main, *_KNOWN_TO_SMTPD}:
+            continue
+        # Postfix compares a list with all its white space, which postconf does not show.
+        for part in sorted(parts) if items[1:] else ():
+            if (written := split_list(main.get(part, "")))[1:]:
+                compacted[part] = ",".join(written)
+        asked = f"unionmap:{{{_escaped(','.join(tables))}}}" if items[1:] else f"${name}"
+        domain_only = "regexp:{{/^([^@<.][^@]*)$$/ $$1}}"
+        condition = f"{{${name}}} == {{{_escaped(','.join(items))}}}"
+        entries.append(f"${{{condition} ? {{pipemap:{{{domain_only}, {asked}}}}}}}")
+    return compacted, entries
+
+
+def _made_of(name: str, main: Mapping[str, str]) -> set[str]:
+    """The parameter, and all that it refers to."""
+    found, waiting = set(), [name]
+    while waiting:
+        if (part := waiting.pop()) not in found:
+            found.add(part)
+            waiting += _REFERENCE.findall(main.get(part, ""))
+    return found
+
+
+def _smtpd_can_ask(table: str, settings: Settings) -> bool:
+    if not is_table(table) or table_type(table) == "static":  # `static` would mark all mail
+        return False
     resolver = settings.service(settings["rewrite_service_name"])
     same_root = all(
         resolver and service.fields[4] in ("n", resolver.fields[4])
         for service in rule.entrances(settings)
     )
-    for name in _HOSTING_LISTS:
-        table = settings[name]
-        if settings.items(name) != [table] or not is_table(table) or "{" in table:
-            continue
-        kind = table_type(table)
-        if kind != "static" and (same_root or kind not in _REMOTE_TYPES or table[:6] == "proxy:"):
-            domain_only = "regexp:{{/^([^@<.][^@]*)$$/ $$1}}"
-            condition = f"{{${name}}} == {{{_escaped(table)}}}"
-            yield f"${{{condition} ? {{pipemap:{{{domain_only}, ${name}}}}}}}"
+    return same_root or table_type(table) not in _REMOTE_TYPES or table.startswith("proxy:")
 
 
 def _rewrites(settings: Settings, partial: bool) -> str:

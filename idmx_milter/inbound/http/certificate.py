@@ -27,16 +27,33 @@ class Pair:
     leaf: x509.Certificate
     pem: bytes = field(repr=False)  # the chain, then the key
 
+    @property
+    def names(self) -> list[str]:
+        return [
+            name.lower()
+            for extension in self.leaf.extensions
+            if isinstance(extension.value, x509.SubjectAlternativeName)
+            for name in extension.value.get_values_for_type(x509.DNSName)
+        ]
+
+    def covers(self, host: str) -> bool:
+        return bool({host, f"*.{host.partition('.')[2]}"}.intersection(self.names))
+
 
 def load_pair(certificate: Path, private_key: Path) -> Pair:
     """Raises OperatorError unless the bridge can serve with these two files."""
+    return parse_pair(_read(certificate), _read(private_key), certificate, private_key)
+
+
+def parse_pair(chain_pem: bytes, key_pem: bytes, certificate: Path, private_key: Path) -> Pair:
+    """The paths are for the error messages."""
     try:
-        chain = x509.load_pem_x509_certificates(_read(certificate))
+        chain = x509.load_pem_x509_certificates(chain_pem)
         public_key, extensions = chain[0].public_key(), chain[0].extensions
     except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension):
         raise OperatorError(f"{certificate}: not a certificate in PEM form") from None
     try:
-        key = serialization.load_pem_private_key(_read(private_key), None)
+        key = serialization.load_pem_private_key(key_pem, None)
     except TypeError:
         raise OperatorError(f"{private_key}: has a password; store it without one") from None
     except (ValueError, UnsupportedAlgorithm):

@@ -136,6 +136,8 @@ class Stack(PackagedHost):
             for domain in self.domains:
                 if not {domain, "*"} & set(self.proposed):
                     self._operate("key", "new", domain)
+                elif domain != self.domain:  # a database cannot be listed
+                    self._operate("key", "show", domain)
         inbound = merged(self.receiving_config(), {"inbound": {"domains": self.domains}})
         self.configure(**merged(inbound if receives else {}, config or {}))
         self._operate("setup")

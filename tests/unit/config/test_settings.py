@@ -48,7 +48,7 @@ def test_an_empty_file_has_safe_defaults(load):
     outbound = config.outbound
     assert config.state_dir == Path("/var/lib/postfix-idmx")
     assert config.postfix_dir == Path("/etc/postfix")
-    assert (config.signing, config.inbound, config.metrics) == ({}, None, None)
+    assert (bool(config.signing), config.inbound, config.metrics) == (False, None, None)
     assert outbound.rollout == Rollout("on", frozenset(), frozenset(), 100)
     assert outbound.schedule == Schedule(60, 3600, 2 * 3600, 5 * 86_400)
     assert (outbound.allow_networks, outbound.ca_file, outbound.route_settle) == ((), None, 30)

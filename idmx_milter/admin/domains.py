@@ -1,0 +1,55 @@
+"""The domains that a configuration signs and receives for, as far as they can be named."""
+
+from dataclasses import dataclass
+
+from idmx_milter.config.model import Config, Inbound
+from idmx_milter.outbound.unsigned import unsigned_domains
+from idmx_milter.postfix import hosting
+from idmx_milter.postfix.hosting import DomainListing
+from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.protocol.domain import Domain, parents
+
+
+@dataclass(frozen=True)
+class SigningDomains:
+    named: list[Domain]
+    hosted: list[Domain]  # under [signing."*"]
+    more: bool  # whether [signing."*"] is among the tables asked about
+
+    @property
+    def all(self) -> list[Domain]:
+        return self.named + self.hosted
+
+
+def signing_domains(config: Config) -> SigningDomains:
+    """Asks Postfix only if there is a [signing."*"]."""
+    named = list(config.signing)
+    if not config.signing.wildcard:
+        return SigningDomains(named, [], False)
+    snapshot = PostfixSnapshot(Postfix(config.postfix_dir))
+    seen = [row.domain for row in unsigned_domains(config.outbound_dir)]
+    found = _with_guesses(snapshot, hosting.list_hosted(snapshot), seen).domains
+    return SigningDomains(named, [d for d in found if d not in config.signing.named], True)
+
+
+def receiving_domains(inbound: Inbound, postfix: Postfix) -> DomainListing:
+    if inbound.domains:
+        return DomainListing(sorted(inbound.domains), [])
+    snapshot = PostfixSnapshot(postfix)
+    # Not relay_domains: whether those announce this host is for their owners to say.
+    return _with_guesses(snapshot, hosting.list_hosted(snapshot), [])
+
+
+def _with_guesses(
+    snapshot: PostfixSnapshot, listing: DomainListing, seen: list[Domain]
+) -> DomainListing:
+    """A table that cannot be listed can still be asked for the likely names."""
+    settings = snapshot.settings
+    likely = [settings.origin, settings["mydomain"], *parents(settings["myhostname"]), *seen]
+    guesses = hosting.public_domains(likely)
+    confirmed = hosting.hosted(snapshot, guesses) if listing.unlistable else set()
+    domains = [*(domain for domain in guesses if domain in confirmed), *listing.domains]
+    # Nobody writes to or from the bare host name, unless that is myorigin.
+    host = {settings["myhostname"].lower()} - {settings.origin.lower()}
+    return DomainListing([d for d in dict.fromkeys(domains) if d not in host], listing.unlistable)

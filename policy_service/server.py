@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from typing import cast
 
 from prometheus_client import Counter
@@ -15,6 +16,7 @@ from idmx_milter.runtime.maillog import start_logging
 from idmx_milter.runtime.metrics import serve_metrics
 from policy_service import netstring
 from policy_service.answers import Answers
+from policy_service.deadline import die_when_hung
 
 log = logging.getLogger(__name__)
 
@@ -65,5 +67,7 @@ async def run_policy(config: Config) -> None:
                 socket.touch()  # tells the milter that Postfix may have cached older answers
             answers.rollout = new.outbound.rollout
 
+        if "WATCHDOG_USEC" not in os.environ:
+            die_when_hung()
         await daemon.serve(reload)
         server.close()

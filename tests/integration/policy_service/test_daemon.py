@@ -103,3 +103,18 @@ def test_the_watchdog_is_fed_only_while_the_daemon_can_answer(host):
         assert systemd.recv(100) == b"WATCHDOG=1"
         assert watched.stop() == 0
     host.policy.start()
+
+
+@pytest.mark.parametrize("hang", ["stopped", "blocked"])
+def test_without_systemd_a_hung_daemon_ends_itself(host, hang):
+    saved = host.config_file.with_suffix(".saved")
+    host.config_file.rename(saved)
+    os.mkfifo(host.config_file)  # a reload blocks the event loop on it
+    try:
+        host.policy.signal(signal.SIGSTOP if hang == "stopped" else signal.SIGHUP)
+        assert host.policy.popen.wait(timeout=60) == -signal.SIGKILL
+    finally:
+        saved.rename(host.config_file)
+    if hang == "blocked":
+        assert "in reload_config" in host.policy.output()
+    host.policy.start()

@@ -11,6 +11,7 @@ from dns.rdtypes.svcbbase import ParamKey
 from idmx_milter.discovery.endpoint import Advertisement, Endpoint
 from idmx_milter.net import resolver
 from idmx_milter.net.addresses import address_records
+from idmx_milter.net.svcb_record import is_malformed
 from idmx_milter.protocol.domain import Domain
 
 MAX_ALIASES = 8
@@ -44,6 +45,8 @@ async def look_up(domain: Domain) -> Lookup:
             if len(visited) > 1 and _TARGET.fullmatch(name) and (await address_records(name))[0]:
                 return Lookup(Advertisement((Endpoint(name),), validated), ttl)
             return none(f"no SVCB record at {name}")
+        if any(map(is_malformed, records.values)):  # §2.2: that rejects the whole set
+            raise resolver.DnsError(f"an SVCB record at {name} is malformed")
         validated = validated and records.validated
         aliases = [record for record in records.values if record.priority == 0]
         if not aliases:

@@ -1,21 +1,30 @@
 """DNS lookups that tell "there is none" from "there is no answer"."""
 
-import ipaddress
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-import dns.asyncresolver
 import dns.exception
 import dns.flags
 import dns.message
 import dns.name
+import dns.rcode
 import dns.rdatatype
-import dns.resolver
 
+from idmx_milter.net import resolv_conf, svcb_record
+from idmx_milter.net.nameserver import Nameserver, NoAnswer
 from idmx_milter.protocol.text import sanitize
 
 TIMEOUT = 5
 _TTL_WITHOUT_SOA = 30
+_PROBE_AFTER = 0.15
+_PROBE_TIMEOUT = 0.25
+
+svcb_record.register()
 
 
 class DnsError(Exception):
@@ -39,26 +48,21 @@ async def query(name: str, record_type: str) -> Records:
         absolute = dns.name.from_text(name)
     except dns.exception.DNSException:
         return Records([], _TTL_WITHOUT_SOA, name, False)  # too long to exist
+    question = dns.message.make_query(
+        absolute,
+        record_type,
+        use_edns=0,
+        payload=1232,
+        flags=dns.flags.RD | dns.flags.AD,  # RFC 6840 §5.7
+    )
     try:
-        resolver = dns.asyncresolver.Resolver()  # anew, so a changed resolv.conf counts
-        resolver.flags = dns.flags.RD | dns.flags.AD  # RFC 6840 §5.7
-        resolver.use_edns(0, 0, 1232)
-        try:
-            answer = await resolver.resolve(
-                absolute, record_type, raise_on_no_answer=False, lifetime=TIMEOUT
-            )
-        except dns.resolver.NXDOMAIN as missing:
-            return _records(missing.kwargs["responses"][absolute], trust_ad=False)
+        async with asyncio.timeout(TIMEOUT):
+            server, response = await _servers(resolv_conf.read()).ask(question)
         # The AD bit is only as good as the path that it came by.
-        return _records(answer.response, ipaddress.ip_address(answer.nameserver or 0).is_loopback)
-    except dns.resolver.LifetimeTimeout:
-        raise DnsError(
-            f"{record_type} {name}: no usable answer in {TIMEOUT} s", timed_out=True
-        ) from None
-    except dns.resolver.NoNameservers as failure:
-        causes = sorted({str(error[3]) for error in failure.kwargs["errors"]})
-        raise DnsError(sanitize(f"{record_type} {name}: {', '.join(causes)}")) from None
-    except (dns.exception.DNSException, OSError) as error:
+        return _records(response, server.is_local and response.rcode() == dns.rcode.NOERROR)
+    except TimeoutError:
+        raise DnsError(f"{record_type} {name}: no answer in {TIMEOUT} s", timed_out=True) from None
+    except (NoAnswer, dns.exception.DNSException, OSError) as error:
         raise DnsError(sanitize(f"{record_type} {name}: {error}")) from None
 
 
@@ -77,3 +81,62 @@ def _records(response: dns.message.QueryMessage, trust_ad: bool) -> Records:
         chain.canonical_name.to_text(omit_final_dot=True).lower(),
         trust_ad and bool(response.flags & dns.flags.AD),
     )
+
+
+class _Servers:
+    """Asked in their order, since the first may know names, or validate, where others do not."""
+
+    def __init__(self, content: bytes) -> None:
+        conf = resolv_conf.parse(content)
+        self._servers = [Nameserver(address, conf) for address in conf.servers]
+        self._turn = min(conf.timeout, TIMEOUT / len(conf.servers))
+
+    async def ask(
+        self, question: dns.message.QueryMessage
+    ) -> tuple[Nameserver, dns.message.QueryMessage]:
+        if len(self._servers) == 1:
+            return self._servers[0], await self._servers[0].ask(question)
+        for server in self._servers:
+            server.recheck()
+        waiting = sorted(self._servers, key=lambda server: server.is_down)
+        asked: dict[asyncio.Task[Any], Nameserver] = {}
+        failures = []
+        with contextlib.ExitStack() as tasks:
+
+            def start(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+                tasks.callback(_abandon, task := asyncio.create_task(work))
+                return task
+
+            while waiting or asked:  # one whose turn is over may still answer
+                turn = []
+                if waiting:
+                    server = waiting.pop(0)
+                    asked[start(server.ask(question))] = server
+                    turn = [start(self._wait_out(server))] if waiting else []
+                await asyncio.wait([*asked, *turn], return_when=asyncio.FIRST_COMPLETED)
+                for task in [task for task in asked if task.done()]:
+                    server = asked.pop(task)
+                    try:
+                        return server, task.result()
+                    except NoAnswer as failure:
+                        failures.append(str(failure))
+        raise NoAnswer(", ".join(dict.fromkeys(failures)))
+
+    async def _wait_out(self, server: Nameserver) -> None:
+        """Returns when the server's turn is over, which is soon if it answers nothing at all."""
+        started = time.monotonic()
+        await asyncio.sleep(_PROBE_AFTER)
+        if server.heard_at < started:
+            await server.probe(_PROBE_TIMEOUT)
+        if server.heard_at < started:
+            server.is_down = True
+        else:
+            await asyncio.sleep(started + self._turn - time.monotonic())
+
+
+_servers = functools.lru_cache(maxsize=1)(_Servers)  # what we know lasts until the file changes
+
+
+def _abandon(task: asyncio.Task[Any]) -> None:
+    if not task.cancel() and not task.cancelled():
+        task.exception()  # or asyncio would log it

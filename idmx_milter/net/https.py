@@ -1,6 +1,9 @@
 """The HTTP client: TLS 1.3 and HTTP/2 only, to an address that the caller has checked."""
 
 import asyncio
+import functools
+import re
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
@@ -14,13 +17,17 @@ from pyreqwest.exceptions import DetailedPyreqwestError, PyreqwestError
 from pyreqwest.response import Response as RawResponse
 
 from idmx_milter import __version__
+from idmx_milter.net.connections import Connections, Pings
 from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.errors import OperatorError
 
 CONNECT_TIMEOUT = 10
 MAX_RESPONSE = 1024 * 1024
-_MAX_CLIENTS = 200
+_MAX_PEERS = 200
+# RFC 9113 §8.7: REFUSED_STREAM, or a GOAWAY that leaves the stream out.
+_TURNED_AWAY = re.compile("refused stream|connection error received: not a result of an error")
+_RESET = re.compile("(?i)connection reset|broken pipe")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +47,19 @@ class Peer:
 class NoResponse(Exception):
     """No status arrived. The peer may have acted on the request all the same."""
 
-    def __init__(self, peer: Peer, cause: str, *, timed_out: bool, not_sent: bool) -> None:
+    def __init__(
+        self,
+        peer: Peer,
+        cause: str,
+        *,
+        timed_out: bool,
+        not_sent: bool,
+        worth_repeating: bool = False,
+    ) -> None:
         super().__init__(f"{'connect to' if not_sent else 'no answer from'} {peer}: {cause}")
         self.timed_out = timed_out
         self.not_sent = not_sent  # proven: there never was a connection
+        self.worth_repeating = worth_repeating  # at once: the fault was the connection's alone
 
 
 class Https:
@@ -55,7 +71,7 @@ class Https:
     def trust(self, ca_file: Path | None) -> None:
         """Its roots count besides the system's, for the requests from now on."""
         self._roots = _read_roots(ca_file) if ca_file else []
-        self._clients: OrderedDict[tuple[Peer, tuple[str, ...]], Client] = OrderedDict()
+        self._peers: OrderedDict[tuple[Peer, tuple[str, ...]], Connections] = OrderedDict()
 
     async def request(
         self,
@@ -65,37 +81,54 @@ class Https:
         timeout: float,
         fields: Mapping[str, str] | None = None,
         body: bytes | AsyncIterator[bytes] | None = None,
+        repeat: bool = False,
     ) -> Response:
+        """A GET is repeated here. A POST is the caller's to `repeat`, as it may be in doubt."""
+        connections = self._connections(peer)
+        size = len(body or b"") if isinstance(body, bytes | None) else None
+        connection = connections.choose(None if repeat else size)
+        was_idle = bool(connection.answered_at) and connection.is_idle()
+        connection.requests += 1
+        connection.size += size or 0
         response = None
         try:
-            builder = self._client(peer).request(method, f"https://{peer.authority}{path}")
+            builder = connection.client.request(method, f"https://{peer.authority}{path}")
             builder = builder.headers(dict(fields or {})).streamed_read_buffer_limit(0)
             if isinstance(body, bytes):
                 builder = builder.body_bytes(body)
             elif body is not None:
                 builder = builder.body_stream(body)
             async with asyncio.timeout(timeout), builder.build_streamed() as raw:
+                connection.answered_at = time.monotonic()
                 response = Response(raw.status, dict(raw.headers.items()), b"")
                 return Response(response.status, response.fields, await _read_body(raw))
         except (PyreqwestError, TimeoutError) as error:
             if response:
                 return response  # the status stands, whatever became of the body
-            raise _no_response(peer, error, timeout) from None
+            failure = _no_response(peer, error, timeout, connection.is_standing, was_idle)
+        finally:
+            connection.requests -= 1
+            connection.size -= size or 0
+        if failure.timed_out:
+            connections.distrust(connection)
+        if failure.worth_repeating and method == "GET" and not repeat:
+            return await self.request(peer, method, path, timeout, fields, repeat=True)
+        raise failure
 
     async def close(self) -> None:
-        while self._clients:
-            await self._clients.popitem()[1].close()
+        while self._peers:
+            await self._peers.popitem()[1].close()
 
-    def _client(self, peer: Peer) -> Client:
+    def _connections(self, peer: Peer) -> Connections:
         key = (peer, self.sources)
-        if key not in self._clients:
-            self._clients[key] = self._build(peer)
-            if len(self._clients) > _MAX_CLIENTS:
-                self._clients.popitem(last=False)  # closes once its requests have ended
-        self._clients.move_to_end(key)
-        return self._clients[key]
+        if key not in self._peers:
+            self._peers[key] = Connections(functools.partial(self._build, peer))
+            if len(self._peers) > _MAX_PEERS:
+                self._peers.popitem(last=False)  # closes once its requests have ended
+        self._peers.move_to_end(key)
+        return self._peers[key]
 
-    def _build(self, peer: Peer) -> Client:
+    def _build(self, peer: Peer, pings: Pings) -> Client:
         source = next((s for s in self.sources if (":" in s) == (":" in peer.address)), None)
         builder = (
             ClientBuilder()
@@ -105,8 +138,8 @@ class Https:
             .min_tls_version("TLSv1.3")
             .http2(True)
             .http2_prior_knowledge()
-            .http2_keep_alive_interval(timedelta(seconds=20))
-            .http2_keep_alive_timeout(timedelta(seconds=20))
+            .http2_keep_alive_interval(timedelta(seconds=pings.after))
+            .http2_keep_alive_timeout(timedelta(seconds=pings.timeout))
             .connect_timeout(timedelta(seconds=CONNECT_TIMEOUT))
             .no_proxy()
             .follow_redirects(False)
@@ -136,17 +169,22 @@ async def _read_body(raw: RawResponse) -> bytes:
     return bytes(body) if body is not None and len(body) <= MAX_RESPONSE else b""
 
 
-def _no_response(peer: Peer, error: Exception, timeout: float) -> NoResponse:
+def _no_response(
+    peer: Peer, error: Exception, timeout: float, is_standing: bool, was_idle: bool
+) -> NoResponse:
     """Only the causes tell: pyreqwest raises ConnectTimeoutError for an open connection too."""
     if not isinstance(error, PyreqwestError):
         return NoResponse(peer, f"timed out after {timeout:.0f} s", timed_out=True, not_sent=False)
     causes = [error.message]
     if isinstance(error, DetailedPyreqwestError):
         causes += [cause["message"] for cause in error.details["causes"] or ()]
-    timed_out = isinstance(error, TimeoutError) or any("timed out" in cause for cause in causes)
+    story, not_sent = "\n".join(causes), "client error (Connect)" in causes
+    timed_out = isinstance(error, TimeoutError) or "timed out" in story
+    forgotten = (is_standing and timed_out) or (was_idle and _RESET.search(story))
     return NoResponse(
         peer,
         "timed out" if timed_out else sanitize(causes[-1]),
         timed_out=timed_out,
-        not_sent="client error (Connect)" in causes,
+        not_sent=not_sent,
+        worth_repeating=not not_sent and bool(forgotten or _TURNED_AWAY.search(story)),
     )

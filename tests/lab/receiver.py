@@ -170,6 +170,19 @@ class Receiver:
         )
         self._server = asyncio.run_coroutine_threadsafe(serve, self._loop).result()
 
+    def stop_listening(self):
+        """Call it from an answer. Open connections stay."""
+        self._server.close()
+
+    def forget_connections(self):
+        """As a NAT does: those that are open now carry nothing more, and are never closed."""
+
+        async def forget():
+            for connection in self.connections:
+                connection.transport.pause_reading()
+
+        asyncio.run_coroutine_threadsafe(forget(), self._loop).result()
+
     def down(self):
         async def stop():
             if self._server:

@@ -32,6 +32,7 @@ from idmx_milter.protocol.response import Response
 log = logging.getLogger(__name__)
 
 MAX_PEERS = 6
+MAX_REPEATS = 2  # at once, of a request that met a dead or closing connection
 SLOWEST_UPLOAD = 64 * 1024  # bytes a second; it extends the deadline of a large message
 
 _OUTCOMES = {kind: counts.ATTEMPTS.labels(kind) for kind in Kind}
@@ -136,15 +137,34 @@ class Poster:
                 attempt.end(dict.fromkeys(attempt.names_for(peer), unserved))
             try:
                 for request in _requests(attempt, limits, peer):
-                    await self._post(attempt, request, peer, progress_of_both)
+                    await self._post_and_repeat(attempt, request, peer, progress_of_both)
             except NoResponse as error:
                 if error.not_sent:
                     raise
                 self._pacing.failed(peer, attempt.settings.schedule.first_retry)
                 attempt.end(dict.fromkeys(attempt.names, outcome.unreachable(str(error), "4.4.2")))
 
-    async def _post(
+    async def _post_and_repeat(
         self, attempt: Attempt, request: Request, peer: Peer, progress: Callable[[], None]
+    ) -> None:
+        """The same key and bytes go to the same peer, which delivers them only once."""
+        doubt = None
+        for repeats in range(MAX_REPEATS + 1):
+            try:
+                await self._post(attempt, request, peer, progress, repeat=bool(repeats))
+                break
+            except NoResponse as error:
+                if not error.worth_repeating or repeats == MAX_REPEATS:
+                    raise doubt if doubt and error.not_sent else error from None
+                doubt = error
+
+    async def _post(
+        self,
+        attempt: Attempt,
+        request: Request,
+        peer: Peer,
+        progress: Callable[[], None],
+        repeat: bool,
     ) -> None:
         entry, key = attempt.entry, request.key
         body = RequestBody(request.framing, entry.delivery.head or b"", attempt.mail.content.body)
@@ -162,7 +182,7 @@ class Poster:
         started = time.monotonic()
         try:
             response = await self._https.request(
-                peer, "POST", signature.MESSAGES_PATH, timeout, fields, content
+                peer, "POST", signature.MESSAGES_PATH, timeout, fields, content, repeat
             )
         except NoResponse as error:
             if error.not_sent:

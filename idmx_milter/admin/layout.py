@@ -14,6 +14,7 @@ from idmx_milter.admin import accounts
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store, table_file
 from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.names import KEEPER_SOCKET
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.database import open_read_only
@@ -30,12 +31,14 @@ class Directory:
 def directories(config: Config, settings: Settings) -> list[Directory]:
     sender, bridge = _ids(accounts.SENDER), _ids(accounts.BRIDGE)
     needed = [_state_directory(config, settings)]
+    postfix_group = pwd.getpwnam(settings["mail_owner"]).pw_gid
     if config.signing:
-        postfix_group = pwd.getpwnam(settings["mail_owner"]).pw_gid
         needed.append(Directory(config.outbound_dir, 0o700, *sender))
         needed.append(Directory(settings.socket_directory, 0o2750, sender[0], postfix_group))
     if config.inbound:
         needed.append(Directory(config.inbound_dir, 0o700, *bridge))
+        keeper = settings.queue_directory / KEEPER_SOCKET
+        needed.append(Directory(keeper.parent, 0o2750, bridge[0], postfix_group))
     return needed
 
 

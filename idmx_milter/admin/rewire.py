@@ -3,6 +3,7 @@
 import time
 
 from idmx_milter.admin import undo
+from idmx_milter.admin.layout import make_directories
 from idmx_milter.admin.wiring import editor
 from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.model import Config
@@ -28,6 +29,7 @@ def renew(config: Config, dry_run: bool) -> None:
             print("\n".join(changes))
             if dry_run:
                 return
+            make_directories(config, postfix, plan.settings)
             outcome = editor.apply(postfix, plan.current, wanted, plan.record)
             print(f"\nPostfix is wired{outcome.value}.")
     if config.signing:

@@ -2,15 +2,18 @@
 
 from idmx_milter.config.model import Config, Inbound, Limits
 from idmx_milter.inbound.inject.choice import HEADROOM, make_injector, size_limit
+from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR, Capabilities
 
 
 class BridgeContext:
-    def __init__(self, config: Config, inbound: Inbound, settings: Settings) -> None:
+    def __init__(
+        self, config: Config, inbound: Inbound, settings: Settings, keeper: ResultKeeper
+    ) -> None:
         self.inbound = inbound
         self.spool_directory = config.inbound_dir
-        self.injector = make_injector(config, inbound, settings)
+        self.injector = make_injector(config, inbound, settings, keeper)
         hosts = (authority.partition(":")[0] for authority in inbound.hostnames)
         self.authserv_ids = frozenset([*hosts, settings["myhostname"].lower()])
         self.capabilities = Capabilities(

@@ -19,6 +19,7 @@ from idmx_milter.inbound.http.connections import Connections
 from idmx_milter.inbound.http.descriptors import Descriptors
 from idmx_milter.inbound.http.port import Port
 from idmx_milter.inbound.inject.choice import postfix_problem
+from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.inbound.reception import Reception
 from idmx_milter.inbound.stamp import stamp
 from idmx_milter.inbound.store.base import Store, StoreError
@@ -26,6 +27,7 @@ from idmx_milter.inbound.store.idempotency import Idempotency
 from idmx_milter.inbound.store.sqlite_store import SqliteStore
 from idmx_milter.inbound.verifier import Verifier
 from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.names import KEEPER_SOCKET
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.runtime.chores import Chores
 from idmx_milter.runtime.daemon import Daemon, only_instance
@@ -54,7 +56,8 @@ async def serve(config: Config) -> None:
             idempotency, admission = Idempotency(store), Admission(store)
             reception = Reception(Verifier(store), idempotency, admission)
             connections = Connections(Descriptors())
-            app = App(_checked_context(config, settings), reception, connections)
+            keeper = ResultKeeper()
+            app = App(_checked_context(config, settings, keeper), reception, connections)
             bridge = Bridge(
                 config=config,
                 postfix=postfix,
@@ -64,11 +67,13 @@ async def serve(config: Config) -> None:
                 admission=admission,
                 reception=reception,
                 connections=connections,
+                keeper=keeper,
                 app=app,
                 port=Port(app, inbound),
             )
             serve_metrics(config.metrics, "bridge")
-            await bridge.run(daemon)
+            async with keeper.serving(settings.queue_directory / KEEPER_SOCKET):
+                await bridge.run(daemon)
 
 
 @dataclass(kw_only=True)
@@ -81,6 +86,7 @@ class Bridge:
     admission: Admission
     reception: Reception
     connections: Connections
+    keeper: ResultKeeper
     app: App
     port: Port
 
@@ -113,7 +119,9 @@ class Bridge:
         inbound = _inbound_of(config)
         if _fixed_at_start(inbound) != _fixed_at_start(self._inbound):
             raise OperatorError("inbound.listen, tls, store and store_persistence need a restart")
-        context = _checked_context(config, await asyncio.to_thread(self.postfix.settings))
+        context = _checked_context(
+            config, await asyncio.to_thread(self.postfix.settings), self.keeper
+        )
         self.port.configure(inbound)
         self.config, self.app.context = config, context
 
@@ -121,7 +129,7 @@ class Bridge:
         if (current := stamp(*_files_of(self.postfix))) != self.postfix_stamp:
             settings = await asyncio.to_thread(self.postfix.settings)
             self.postfix_stamp = current
-            self.app.context = BridgeContext(self.config, self._inbound, settings)
+            self.app.context = BridgeContext(self.config, self._inbound, settings, self.keeper)
             if problem := postfix_problem(self._inbound, settings):
                 log.warning("%s", problem)
 
@@ -170,11 +178,11 @@ async def _open_store(config: Config) -> Store:
     return store
 
 
-def _checked_context(config: Config, settings: Settings) -> BridgeContext:
+def _checked_context(config: Config, settings: Settings, keeper: ResultKeeper) -> BridgeContext:
     inbound = _inbound_of(config)
     if problem := postfix_problem(inbound, settings):
         raise OperatorError(problem)
-    return BridgeContext(config, inbound, settings)
+    return BridgeContext(config, inbound, settings, keeper)
 
 
 def _files_of(postfix: Postfix) -> list[Path]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from idmx_milter.postfix import files
 from idmx_milter.postfix.expansion import values_by_service
-from idmx_milter.postfix.names import HEADER_CHECKS_HOOK
+from idmx_milter.postfix.names import HOOKS
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service, without_proxy
 from idmx_milter.protocol.text import sanitize
@@ -96,8 +96,8 @@ class Postfix:
 
     def settings(self, *options: str) -> Settings:
         self.require_configuration()
-        # Our own header check is no rule of the operator's, and must not be taken for one.
-        services = tuple(service.without_option(HEADER_CHECKS_HOOK) for service in self.services())
+        # What we add through these is no rule of the operator's, and must not be taken for one.
+        services = [functools.reduce(Service.without_option, HOOKS, s) for s in self.services()]
         expand = functools.partial(self.parameters, "-x", *options)
         seen = values_by_service(self.parameters(*options), services, expand)
         expanded = (s.with_options({n: seen[s.key][n] for n in s.options}) for s in services)

@@ -10,6 +10,7 @@ POLICY_SOCKET = "idmx/policy"
 LMTP_SOCKET = "idmx/lmtp"
 RECEIPT_SOCKET = "idmx/receipt"
 FALLBACK_POLICY_SOCKET = "idmx/fallback"
+KEEPER_SOCKET = "idmx-in/keeper"
 POLICY_MAP = "idmx"
 
 TRANSPORT = "idmx"
@@ -21,8 +22,10 @@ INBOUND_SMTPD = "idmx-in"
 INBOUND_POSTSCREEN = "idmx-in-screen"
 INBOUND_DNSBLOG = "idmx-in-dnsblog"
 
-# Empty in main.cf, where header_checks names it. A copy of cleanup sets it.
+# Empty in main.cf, where the operator's lists name them. Only services of ours set them.
 HEADER_CHECKS_HOOK = "idmx_header_checks"
+MILTER_MAPS_HOOK = "idmx_milter_maps"
+HOOKS = (HEADER_CHECKS_HOOK, MILTER_MAPS_HOOK)
 RESULTS_SECRET = "idmx_results_secret"
 
 _OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-smtp(-.+)?|-in(-.+)?)?")

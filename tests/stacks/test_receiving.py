@@ -164,8 +164,8 @@ def test_smtp_mail_cannot_forge_the_bridges_result(stack, signer):
     assert b"bank.test" not in stack.mail(stranger.tag)[0].raw
 
 
-# chatmail removes every such field at delivery, and rspamd those that it has not made.
-@pytest.mark.profiles("mailinabox", "docker-mailserver", "iredmail", "modoboa", "yunohost")
+# chatmail removes every such field at delivery.
+@pytest.mark.profiles(where=lambda profile: profile.__name__ != "Chatmail")
 def test_the_true_result_reaches_the_mailbox(stack, signer):
     stranger = ByIdmx(stack, signer(DOMAIN))
     assert stranger.persist() == DELIVERED

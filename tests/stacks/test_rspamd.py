@@ -128,3 +128,9 @@ def test_smtp_mail_cannot_pose_as_idmx_mail(host, client, partner):
     posing = symbols(by_smtp(host, client, f"Received: {trace}\r\n".encode()))
     assert posing
     assert not [name for name in posing if name.startswith("IDMX")]
+
+
+def test_the_result_survives_though_rspamd_removes_all_but_its_own(host, client, partner):
+    ours, its = by_idmx(host, client, partner).fields("Authentication-Results")
+    assert ours == f"{host.idmx_host}; idmx=pass header.d={PARTNER} header.s=s1"
+    assert "spf=pass" in its

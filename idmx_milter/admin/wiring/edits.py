@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from idmx_milter.admin.wiring import border, forged_results
-from idmx_milter.admin.wiring.receiving import inbound_services
+from idmx_milter.admin.wiring.receiving import KEEPER_PARAMETERS, inbound_services
 from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services, sender_clones
 from idmx_milter.config.model import Config
 from idmx_milter.postfix import border_rule, names
@@ -28,7 +28,7 @@ MILTER = (
 _MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
 _TRANSPORT_MAPS = reference_to("transport_maps")
 _PER_TRANSPORT = r"(destination_\w+|initial_destination_concurrency|transport_rate_delay)"
-_OUR_ITEMS = (border_rule.RULE, names.HEADER_CHECKS_HOOK)
+_OUR_ITEMS = (border_rule.RULE, *names.HOOKS)
 _OUR_PARAMETER = re.compile(r"idmx(-smtp\S*)?_\w+")
 # Postfix refuses to deliver if one of these is below message_size_limit.
 _SIZE_LIMITS = ("message_size_limit", "mailbox_size_limit", "virtual_mailbox_limit")
@@ -72,7 +72,8 @@ def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files
         parameters, services = forged_results.with_removal(
             main, services, settings, config.inbound, secret
         )
-        main |= parameters
+        maps = _append(main.get("smtpd_milter_maps", ""), f"${names.MILTER_MAPS_HOOK}")
+        main |= parameters | KEEPER_PARAMETERS | {"smtpd_milter_maps": maps}
         services += bridges
     if config.signing:
         parameters, services = border.with_border(main, services, settings, config.signing)

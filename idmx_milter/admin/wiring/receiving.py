@@ -7,6 +7,17 @@ from idmx_milter.postfix.settings import port_of
 from idmx_milter.postfix.syntax import Service
 
 _LOOPBACK = ("127.", "[127.", "[::1]", "localhost:")
+_KEEPER = (
+    f"{{ unix:{names.KEEPER_SOCKET}, protocol=6, default_action=accept,"
+    " connect_timeout=2s, command_timeout=4s, content_timeout=10s }"
+)
+# A table, since an override of smtpd_milters could not follow later edits of main.cf.
+# Without milters of the operator's it is empty.
+KEEPER_PARAMETERS = {
+    names.MILTER_MAPS_HOOK: "",
+    "idmx_result_keeper": "${{$smtpd_milters} != {${idmx_milter?{$idmx_milter}}} ?"
+    f" {{static:{{$smtpd_milters, {_KEEPER}}}}}}}",
+}
 _SMTPD_OPTIONS = {
     "inet_protocols": "all",  # the bridge may take both families where Postfix takes one
     "mynetworks": "",
@@ -14,6 +25,7 @@ _SMTPD_OPTIONS = {
     "smtpd_authorized_xforward_hosts": "",
     "local_header_rewrite_clients": "",
     "milter_macro_v": "$mail_name/$mail_version/IDMX",  # a sign that no SMTP client can forge
+    names.MILTER_MAPS_HOOK: "$idmx_result_keeper",
     "smtpd_tls_wrappermode": "no",
     "smtpd_discard_ehlo_keywords": "",
     "smtpd_discard_ehlo_keyword_address_maps": "",

@@ -3,6 +3,7 @@
 from idmx_milter.config.model import Config, Inbound
 from idmx_milter.inbound.inject.clients import Clients
 from idmx_milter.inbound.inject.injection import Injector
+from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.inbound.inject.sendmail import SendmailInjector, sendmail_problem
 from idmx_milter.inbound.inject.sessions import Sessions
 from idmx_milter.inbound.inject.smtpd import SmtpdInjector
@@ -15,9 +16,11 @@ from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR
 HEADROOM = 256 * 1024
 
 
-def make_injector(config: Config, inbound: Inbound, settings: Settings) -> Injector:
+def make_injector(
+    config: Config, inbound: Inbound, settings: Settings, keeper: ResultKeeper
+) -> Injector:
     postfix = Postfix(config.postfix_dir)
-    smtpd = SmtpdInjector(settings, Clients(postfix, settings), Sessions(settings))
+    smtpd = SmtpdInjector(settings, Clients(postfix, settings), Sessions(settings), keeper)
     if inbound.inject == "smtpd":
         return smtpd
     return SendmailInjector(smtpd, postfix, settings, config.inbound_dir)

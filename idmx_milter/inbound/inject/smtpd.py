@@ -3,6 +3,7 @@
 from idmx_milter.inbound.inject.clients import Clients
 from idmx_milter.inbound.inject.entrance import entrance_problem
 from idmx_milter.inbound.inject.injection import Arrival, Unavailable, is_over_the_rate
+from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.inbound.inject.sessions import ClientSession, Sessions
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.inbound.request import source_of
@@ -23,7 +24,10 @@ _MILTER_FAILED = "4.7.1 Service unavailable - try again later"
 class SmtpdInjector:
     relay = names.INBOUND_SMTPD
 
-    def __init__(self, settings: Settings, clients: Clients, sessions: Sessions) -> None:
+    def __init__(
+        self, settings: Settings, clients: Clients, sessions: Sessions, keeper: ResultKeeper
+    ) -> None:
+        self._keeper = keeper
         self._clients = clients
         self._sessions = sessions
         self._problem = entrance_problem(settings)
@@ -35,7 +39,8 @@ class SmtpdInjector:
         self._rate_period = seconds(settings["anvil_rate_time_unit"], "s")
 
     async def inject(self, arrival: Arrival) -> list[Reply]:
-        return await self._run(arrival, with_content=True)
+        with self._keeper.watching(arrival.content):
+            return await self._run(arrival, with_content=True)
 
     async def check(self, arrival: Arrival) -> list[Reply]:
         """Postfix's verdict on each recipient. Nothing is delivered."""

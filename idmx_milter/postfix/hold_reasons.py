@@ -1,40 +1,37 @@
 """What Postfix might still do to a message after our milter has seen it.
 
-Each finding is a reason for the milter to hold the message and leave it to the transport.
+Each is a reason for the milter to leave the message to the queue, and so to the transport.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
-from idmx_milter.postfix import names
+from idmx_milter.postfix import names, restrictions
+from idmx_milter.postfix.border_rule import is_return_port
+from idmx_milter.postfix.header_checks import LOGGING, SEEN, checks_of, cleanup_of, other_actions
 from idmx_milter.postfix.milter_powers import hidden_power
-from idmx_milter.postfix.names import DELIVERY_STEPS, is_our_milter
-from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings, port_of
+from idmx_milter.postfix.names import is_our_milter
+from idmx_milter.postfix.settings import Settings, port_of
 from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import Service, is_table
-from idmx_milter.protocol.domain import is_within
-from idmx_milter.protocol.mailbox import Mailbox
+from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.vouching import address_of, plain_name
 
 _SMTPD_FEATURES = (
     "content_filter",
     "smtpd_proxy_filter",
     "smtpd_milter_maps",
-    "smtpd_authorized_xforward_hosts",  # the real client is hidden from milters
+    "smtpd_authorized_xforward_hosts",  # the transport would not be told the queue ID
 )
-_CLEANUP_FEATURES = (
-    "header_checks",
-    "mime_header_checks",
-    "nested_header_checks",
-    "body_checks",
-    "milter_header_checks",
-)
-_SMTPD_SWITCHES = (
-    "soft_bounce",
-    "smtpd_hide_client_session",  # our Received field would name the client
-)
+_CHECKS = ("header_checks", "mime_header_checks", "nested_header_checks", "body_checks")
 # With these, a service may report a port that is not its own.
 _PROXIES = ("smtpd_upstream_proxy_protocol", "smtpd_authorized_xclient_hosts")
-_PERMITS_TRUSTED = {"permit_mynetworks", "permit_sasl_authenticated"}
+
+
+@dataclass(frozen=True)
+class HoldReason:
+    text: str
+    suspect: str = ""  # the milter, table or policy service, if the operator may vouch for it
 
 
 def submission_services(settings: Settings, port: int | None = None) -> list[Service]:
@@ -44,7 +41,7 @@ def submission_services(settings: Settings, port: int | None = None) -> list[Ser
         for service in settings.services
         if service.command == "smtpd"
         and not service.name.startswith(names.INBOUND_SMTPD)
-        and any(map(is_our_milter, settings.seen_by(service).items("smtpd_milters")))
+        and calls_our_milter(settings.seen_by(service))
     ]
     listening = [s for s in settings.services if port is not None and port_of(s) == port]
     # Behind postscreen a service has no port of its own.
@@ -53,103 +50,89 @@ def submission_services(settings: Settings, port: int | None = None) -> list[Ser
     return [s for s in ours if s in listening or any(settings.seen_by(s)[p] for p in _PROXIES)]
 
 
-def reasons_for(snapshot: PostfixSnapshot, service: Service) -> Iterator[str]:
+def calls_our_milter(smtpd: Settings) -> bool:
+    overrides = map(str.lower, smtpd.items("receive_override_options"))
+    return "no_milters" not in overrides and any(map(is_our_milter, smtpd.items("smtpd_milters")))
+
+
+def tables_of(settings: Settings, service: Service) -> list[str]:
+    """The tables and policy services whose results `reasons_for` may have to know."""
+    cleanup, transport = cleanup_of(settings, service), _transport(settings)
+    return [
+        *(table for name in (*_CHECKS, "milter_header_checks") for table in cleanup.items(name)),
+        *(table for name in _CHECKS for table in transport.items(f"lmtp_{name}")),
+        *restrictions.all_checks(settings.seen_by(service)),
+    ]
+
+
+def reasons_for(
+    snapshot: PostfixSnapshot, service: Service, vouched: Collection[str]
+) -> Iterator[HoldReason]:
     """For any message from a trusted client of `service`. Blocks."""
     settings = snapshot.settings
-    smtpd, cleanup = settings.seen_by(service), _cleanup_of(settings, service)
+
+    def is_vouched(suspect: str) -> bool:
+        return plain_name(suspect, settings) in vouched
+
+    yield from map(HoldReason, _settings(snapshot, service))
+    yield from (r for r in _tables(snapshot, service) if not is_vouched(r.suspect))
+    for milter in settings.seen_by(service).items("smtpd_milters")[:-1]:
+        asked = not (is_our_milter(milter) or is_vouched(milter))
+        if asked and (power := hidden_power(address_of(milter), settings.queue_directory)):
+            yield HoldReason(power, address_of(milter))
+
+
+def _settings(snapshot: PostfixSnapshot, service: Service) -> Iterator[str]:
+    """The reasons that no operator can vouch away."""
+    settings = snapshot.settings
+    smtpd, transport = settings.seen_by(service), _transport(settings)
     yield from (f"{name} is set" for name in _SMTPD_FEATURES if smtpd[name])
-    yield from (f"{name} is set" for name in _CLEANUP_FEATURES if cleanup[name])
-    transport = settings.seen_by(settings.service(names.TRANSPORT))
-    yield from (f"smtp_{name} is set" for name in DELIVERY_STEPS if transport[f"lmtp_{name}"])
+    # No author waits there, and the filter's few processes would.
+    if is_return_port(service, settings) and _has_content_filter(settings):
+        yield "it takes mail back from a content filter"
+    # What these do, even a refusal, Postfix does after the last milter.
+    late = {f"smtp_{name}": transport.items(f"lmtp_{name}") for name in _CHECKS}
+    late["milter_header_checks"] = cleanup_of(settings, service).items("milter_header_checks")
+    for name, tables in late.items():
+        if any(other_actions(table, LOGGING, snapshot) != [] for table in tables):
+            yield f"{name} is set"
+    steps = (name for name in names.DELIVERY_STEPS if name not in _CHECKS)
+    yield from (f"smtp_{name} is set" for name in steps if transport[f"lmtp_{name}"])
     if snapshot.deferred_transports:
         yield "defer_transports is set"
     if re.search("[(),]", smtpd["mail_name"]):  # the transport could not recognise the message
         yield "mail_name has a comma or a parenthesis"
-    yield from (f"{name} is set" for name in _SMTPD_SWITCHES if smtpd.enabled(name))
-    yield from _access_checks(smtpd, same_networks=smtpd["mynetworks"] == settings["mynetworks"])
+    if smtpd.enabled("soft_bounce"):
+        yield "soft_bounce is set"
     *earlier, last = smtpd.items("smtpd_milters")
     if not is_our_milter(last):
         yield f"the milter {last} comes after ours"
     elif earlier and re.search("quarantine", f"{smtpd['milter_default_action']} {earlier}", re.I):
         yield "an earlier milter's default action is quarantine"
-    else:
-        yield from filter(None, (hidden_power(m, settings.queue_directory) for m in earlier))
 
 
-def _access_checks(smtpd: Settings, same_networks: bool) -> Iterator[str]:
-    """Access maps and policy services can answer HOLD, REDIRECT, FILTER, BCC or PREPEND."""
-    classes = smtpd.items("smtpd_restriction_classes")
-    for parameter in RESTRICTION_LISTS:
-        passed: set[str] = set()
-        for word in smtpd.items(parameter):
-            final = word in ("permit", "reject") and "warn_if_reject" not in passed
-            if final or (same_networks and passed >= _PERMITS_TRUSTED):
-                break  # no trusted client gets further
-            if word.lower().startswith("check_") or is_table(word) or word in classes:
-                yield f"{parameter} has {word}"
-                break
-            passed.add(word)
+def _tables(snapshot: PostfixSnapshot, service: Service) -> Iterator[HoldReason]:
+    """Those that may answer HOLD, REDIRECT, FILTER or BCC."""
+    settings = snapshot.settings
+    for name in _CHECKS:
+        for table in checks_of(settings, service, name):
+            if (actions := other_actions(table, SEEN, snapshot)) is None:
+                yield HoldReason(f"{name} has {table}, whose answers cannot be listed", table)
+            elif actions:
+                yield HoldReason(f"{name} has {table}, which can answer {actions[0]}", table)
+    # The lack of the border's mark shows a client to be trusted, but not behind a filter.
+    trusted = not is_return_port(service, settings)
+    smtpd = settings.seen_by(service)
+    for name, check in restrictions.unseen_checks(smtpd, snapshot.postfix, trusted):
+        yield HoldReason(f"{name} asks {check}, which may hold or redirect mail", check)
 
 
-def rewritten_addresses(
-    snapshot: PostfixSnapshot,
-    service: Service,
-    sender: Mailbox | None,
-    recipients: Sequence[Mailbox],
-) -> set[Mailbox]:
-    """The recipients that a table might redirect; all, if it might change the sender. Blocks."""
-    cleanup = _cleanup_of(snapshot.settings, service)
-    sender_tables, recipient_tables = _address_tables(snapshot, service)
-    # A pattern table can rewrite the null sender too.
-    if (
-        _matching(snapshot, cleanup, sender_tables, [sender], local=True)
-        if sender
-        else sender_tables
-    ):
-        return set(recipients)
-    return _matching(snapshot, cleanup, recipient_tables, recipients, local=False)
+def _has_content_filter(settings: Settings) -> bool:
+    theirs = (s for s in settings.services if s.command in ("smtpd", "pickup"))
+    return any(
+        settings.seen_by(s)["content_filter"] for s in theirs if s.name != names.FALLBACK_SMTPD
+    )
 
 
-def may_rewrite(snapshot: PostfixSnapshot, service: Service) -> bool:
-    masquerades = _cleanup_of(snapshot.settings, service)["masquerade_domains"]
-    return bool(masquerades) or any(_address_tables(snapshot, service))
-
-
-def _address_tables(snapshot: PostfixSnapshot, service: Service) -> tuple[list[str], list[str]]:
-    """The tables that apply to the sender, and those that apply to a recipient."""
-    cleanup = _cleanup_of(snapshot.settings, service)
-    both = cleanup.items("canonical_maps")
-    recipient = cleanup.items("recipient_canonical_maps") + cleanup.items("virtual_alias_maps")
-    # smtpd caches the transport of an address, so what it tells us may predate an entry.
-    recipient += snapshot.own_transport_maps + snapshot.routing.items("relocated_maps")
-    return both + cleanup.items("sender_canonical_maps"), both + recipient
-
-
-def _matching(
-    snapshot: PostfixSnapshot,
-    cleanup: Settings,
-    tables: list[str],
-    mailboxes: Sequence[Mailbox],
-    local: bool,
-) -> set[Mailbox]:
-    keys = {mailbox: _lookup_keys(mailbox, cleanup, local) for mailbox in mailboxes}
-    found = snapshot.lookup(tables, (key for listed in keys.values() for key in listed))
-    masks = [name.lower() for name in cleanup.items("masquerade_domains")]
-    return {
-        mailbox
-        for mailbox, listed in keys.items()
-        if found.keys() & listed
-        or any(is_within(mailbox.domain, mask) and mailbox.domain != mask for mask in masks)
-    }
-
-
-def _lookup_keys(mailbox: Mailbox, cleanup: Settings, local: bool) -> list[str]:
-    """As virtual(5) and canonical(5) search: with and without extension, then the domain."""
-    cuts = (mailbox.local.partition(delimiter)[0] for delimiter in cleanup["recipient_delimiter"])
-    users = [mailbox.local, *filter(None, cuts)]
-    keys = [mailbox.written, *(f"{user}@{mailbox.domain}" for user in users), f"@{mailbox.domain}"]
-    return keys + users if local or mailbox.domain == cleanup.origin.lower() else keys
-
-
-def _cleanup_of(settings: Settings, service: Service) -> Settings:
-    return settings.seen_by(settings.service(settings.seen_by(service)["cleanup_service_name"]))
+def _transport(settings: Settings) -> Settings:
+    return settings.seen_by(settings.service(names.TRANSPORT))

@@ -4,8 +4,6 @@ import socket
 import struct
 from pathlib import Path
 
-from idmx_milter.postfix.syntax import split_list, unbrace
-
 _TIMEOUT = 1
 _NEGOTIATION = struct.Struct("!IcIII")  # length, command, version, actions, protocol steps
 _ALL_ACTIONS, _ALL_STEPS = 0x1FF, 0x1FFFFF
@@ -13,9 +11,8 @@ _ALL_ACTIONS, _ALL_STEPS = 0x1FF, 0x1FFFFF
 _HIDDEN_ACTIONS = {0x08: "remove recipients", 0x40: "change the sender"}
 
 
-def hidden_power(milter: str, queue_directory: Path) -> str | None:
+def hidden_power(address: str, queue_directory: Path) -> str | None:
     """What the milter may do that ours could not see, if anything. Blocks."""
-    address = split_list(unbrace(milter))[0]
     try:
         with _connect(address, queue_directory) as link, link.makefile("rb") as replies:
             link.sendall(_NEGOTIATION.pack(13, b"O", 6, _ALL_ACTIONS, _ALL_STEPS))

@@ -1,6 +1,5 @@
 """Checks of the sending side."""
 
-import asyncio
 import os
 from collections.abc import Iterator
 
@@ -15,54 +14,14 @@ from idmx_milter.admin.doctor.finding import (
     or_ok,
     warning,
 )
-from idmx_milter.config.model import KeyFile, Signing
-from idmx_milter.net.resolver import DnsError
-from idmx_milter.outbound.keys import load_signer, publication_fault
-from idmx_milter.outbound.message.mail import domain_of
-from idmx_milter.postfix import hold_reasons
+from idmx_milter.admin.doctor.senders import ruling_for_all
+from idmx_milter.admin.doctor.ways_in import ways_in
 from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.queue import can_list, list_queue, retry_now
-from idmx_milter.postfix.routing import Obstacle, general_ruling, rule_on
+from idmx_milter.postfix.routing import Obstacle
+from idmx_milter.postfix.sender_routes import has_sender_tables
 from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.postfix.syntax import seconds
-from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import format_record
-from idmx_milter.runtime.errors import OperatorError
-
-
-def keys(subject: Subject) -> Iterator[Finding]:
-    yield from as_account(accounts.SENDER, _keys_against_dns, subject)
-    origin = subject.settings.origin
-    if domain_of(f"@{origin}") not in subject.config.signing:
-        mend = f"postfix-idmx key new {origin}"
-        yield warning(f"myorigin ({origin}) has no key, so bounces go by SMTP", mend)
-
-
-def _keys_against_dns(subject: Subject) -> Iterator[Finding]:
-    for signing in subject.config.signing.values():
-        try:
-            yield _key_state(signing)
-        except OperatorError as failure:
-            yield error(str(failure), f"the milter needs an Ed25519 key that {_user()} can read")
-        except DnsError as failure:
-            yield error(f"DNS gave no answer: {failure}", "check the resolver in /etc/resolv.conf")
-
-
-def _key_state(signing: Signing) -> Finding:
-    current, previous = signing.current, signing.previous
-    fault, previous_fault = _fault(current), previous and _fault(previous)
-    if not fault:
-        done = f"; the previous key {previous.key_id} no longer signs" if previous else ""
-        return ok(f"DNS shows the key {current.key_id}{done}")
-    record = format_record(load_signer(current).key.public_key())
-    mend = f'publish {current.key_id}. IN TXT "{record}"'
-    if previous and not previous_fault:
-        return warning(f"{fault}; {previous.key_id} signs meanwhile", mend)
-    return error(f"{fault}, so mail from {current.key_id.domain} goes by SMTP", mend)
-
-
-def _fault(key: KeyFile) -> str | None:
-    return asyncio.run(publication_fault(load_signer(key)))[0]
 
 
 def _user() -> str:
@@ -74,18 +33,24 @@ def routing(subject: Subject) -> Iterator[Finding]:
 
 
 def _routing(subject: Subject) -> Iterator[Finding]:
-    outbound, snapshot = subject.config.outbound, PostfixSnapshot(subject.postfix)
-    rollout, example = outbound.rollout, Domain("doctor.invalid")
-    ruling = rule_on([example], snapshot, outbound.override_relayhost)[example]
-    if ruling.obstacle is Obstacle.DOUBT:
+    rollout, snapshot = subject.config.outbound.rollout, PostfixSnapshot(subject.postfix)
+    ruling = ruling_for_all(subject.config, snapshot)
+    if ruling and ruling.obstacle is Obstacle.DOUBT:
         yield error(f"no mail goes over IDMX: {ruling.reason}", f"let {_user()} read that table")
-    elif ruling.obstacle is Obstacle.ROUTE or general_ruling(snapshot, outbound.override_relayhost):
-        yield warning(f"no mail goes over IDMX: {ruling.reason}", "change that, if IDMX is wanted")
+    elif ruling:
+        yield warning(
+            f"no mail goes over IDMX: {ruling.reason}",
+            "to use IDMX all the same, add 'override_relayhost = true' under [outbound]"
+            if "override_relayhost" in ruling.reason
+            else "IDMX is used as soon as that no longer holds; until then Postfix sends as before",
+        )
     elif rollout.mode != "on":
         yield note(f"outbound.mode is {rollout.mode}, so all mail goes by SMTP")
     else:
         named = f"the {len(rollout.only)} in outbound.only" if rollout.only else "all"
         yield ok(f"IDMX domains are routed: {named}, at {rollout.percent} %")
+        if has_sender_tables(snapshot.routing) and not subject.config.outbound.override_relayhost:
+            yield note("a sender with a relay or transport of their own keeps it, and uses SMTP")
 
 
 def queue(subject: Subject) -> list[Finding]:
@@ -125,23 +90,4 @@ def _queue_access(subject: Subject) -> Iterator[Finding]:
 
 
 def direct(subject: Subject) -> Iterator[Finding]:
-    if subject.config.outbound.direct:
-        yield from as_account(accounts.SENDER, _direct, subject)
-    else:
-        yield note("outbound.direct is off, so all mail is delivered from the queue")
-
-
-def _direct(subject: Subject) -> Iterator[Finding]:
-    snapshot = PostfixSnapshot(subject.postfix)
-    for service in hold_reasons.submission_services(snapshot.settings):
-        if steps := list(hold_reasons.reasons_for(snapshot, service)):
-            yield note(
-                f"mail submitted to {service.key} is delivered from the queue: {'; '.join(steps)}"
-            )
-        else:
-            unless = (
-                ", unless a table rewrites it"
-                if hold_reasons.may_rewrite(snapshot, service)
-                else ""
-            )
-            yield ok(f"the milter delivers mail submitted to {service.key} directly{unless}")
+    return as_account(accounts.SENDER, ways_in, subject)

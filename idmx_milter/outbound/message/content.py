@@ -42,6 +42,11 @@ class MessageContent:
         self._hash.update(data)
         self.body.write(data)
 
+    def prepend(self, field: bytes) -> None:
+        """Once all of the head has been fed, and before `finish`."""
+        self.head = field + self.head
+        self.head_too_long |= len(self.head) > MAX_HEAD
+
     def finish(self) -> None:
         if self._unsplit is not None:
             self.head, self._unsplit = bytes(self._unsplit[2:]), None

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from idmx_milter.outbound.message.content import MessageContent
-from idmx_milter.outbound.message.trace import Trace, is_received
+from idmx_milter.outbound.message.trace import Hop, Trace, is_received
 
 _LABEL = re.compile(rb"(?i)(?:message-id|date|resent-[a-z-]+):")
 
@@ -67,6 +67,12 @@ def identify(
     queue_id = trace.hops[0].queue_id if trace.hops else submission_id
     queue_ids = frozenset([queue_id, *(hop.queue_id for hop in trace.before_requeueing)])
     return Identity(tuple(handles()), queue_id, queue_ids, submission_id, _labels(fields))
+
+
+def identify_at_milter(sender: str, content: MessageContent, queue_id: str, now: int) -> Identity:
+    """By the queue ID alone, since the message may have no Received field. Postfix's is older."""
+    trace = Trace((Hop(queue_id, now, depth=0, requeued=False, fell_back=False),))
+    return identify(sender, content, trace, queue_id, keeps_received=True)
 
 
 def _labels(fields: Sequence[bytes]) -> str:

@@ -1,9 +1,10 @@
 """A message as the milter or the transport hands it over for delivery."""
 
+import time
 from dataclasses import dataclass
 
 from idmx_milter.outbound.message.content import MessageContent
-from idmx_milter.outbound.message.identity import Identity, identify
+from idmx_milter.outbound.message.identity import Identity, identify, identify_at_milter
 from idmx_milter.outbound.message.trace import Trace, read_trace
 from idmx_milter.postfix import names
 from idmx_milter.postfix.header_checks import keeps_received
@@ -77,7 +78,10 @@ class Mail:
             read_trace(content.fields(), postfix.postfix_uid),
             sender.name if sender else "",
         )
-        identity = identify(name, content, trace, submission_id, keeps_received(postfix))
+        if queued:
+            identity = identify(name, content, trace, submission_id, keeps_received(postfix))
+        else:
+            identity = identify_at_milter(name, content, submission_id, int(time.time()))
         # The HELO name outlives a header check, and the Received field a filter.
         fell_back = helo == names.FALLBACK_SMTPD or any(
             hop.fell_back for hop in trace.before_requeueing

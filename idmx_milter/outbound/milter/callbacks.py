@@ -46,7 +46,7 @@ _ACTIONS = milter.DELRCPT | milter.SETSYMLIST
 # Asked for by name, so that the operator's milter_*_macros do not matter.
 _MACROS = {
     milter.M_CONNECT: "{daemon_port}",
-    milter.M_ENVFROM: "{auth_type} {auth_authen} {mail_mailer}",
+    milter.M_ENVFROM: "{auth_type} {auth_authen} {tls_version} {mail_mailer}",
     milter.M_ENVRCPT: "{rcpt_mailer}",
     milter.M_DATA: "i",
     **dict.fromkeys((milter.M_HELO, milter.M_EOH, milter.M_EOM), ""),  # or each header brings some
@@ -134,6 +134,7 @@ class Milter:
             None if local else connection.client,
             connection.server_port,
             authenticated=bool(context.getsymval("{auth_type}")),
+            encrypted=bool(context.getsymval("{tls_version}")),
         )
         return int(milter.NOREPLY)
 
@@ -164,7 +165,6 @@ class Milter:
         if not verdict.collect:
             return int(milter.ACCEPT)  # its body need not pass through here
         submission.content = MessageContent(known.config.outbound_dir)
-        submission.content.feed(submission.received_field(known.postfix.settings["myhostname"]))
         return int(milter.CONTINUE)
 
     def _header(self, context: Context, name: str, value: bytes) -> int:

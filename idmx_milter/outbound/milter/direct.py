@@ -12,9 +12,9 @@ from idmx_milter.outbound.delivery.pacing import Pacing
 from idmx_milter.outbound.delivery.runner import Report
 from idmx_milter.outbound.delivery.state import Recipient, State
 from idmx_milter.outbound.message.mail import Address, Mail
-from idmx_milter.outbound.milter.ports import PortChecks
+from idmx_milter.outbound.milter.ports import Port, PortChecks
 from idmx_milter.outbound.milter.submission import SmtpPath, Submission, Target
-from idmx_milter.postfix import hold_reasons, names
+from idmx_milter.postfix import names
 from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.postfix.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
@@ -60,7 +60,11 @@ class DirectDelivery:
         assert content
         postfix = await self._watcher.current()
         sender = Address.parse(submission.sender.bare) if submission.sender.bare else None
-        chosen = await self._choose(submission, sender, postfix)
+        despite = self._config.current.outbound.direct_despite
+        port = await self._ports.check(postfix, submission.server_port, despite)
+        chosen = await self._choose(submission, sender, port, postfix)
+        told = port.told_of_login if submission.authenticated else port.told_of_others
+        content.prepend(submission.received_field(postfix.settings["myhostname"], told))
         if not chosen or content.head_too_long:  # the transport could not recognise it
             return None
         mail = Mail.read(sender, content, postfix, submission_id=submission.queue_id, queued=False)
@@ -95,25 +99,17 @@ class DirectDelivery:
             self._dispatcher.confirm(result.mail, report, list(heard))
 
     async def _choose(
-        self, submission: Submission, sender: Address | None, postfix: PostfixSnapshot
+        self, submission: Submission, sender: Address | None, port: Port, postfix: PostfixSnapshot
     ) -> Spellings:
         """The recipients on whom nothing in Postfix could still act."""
-        port = await self._ports.check(postfix, submission.server_port)
-        if not (port.clear and submission.queue_id):
+        # A stranger's null sender gets no mark, and may meet checks that trusted clients skip.
+        if not (port.clear and submission.queue_id and (sender or submission.authenticated)):
             return {}
         domains = {target.domain for target in submission.targets if target.domain}
         chosen = _plain_recipients(submission, {d for d in domains if self._is_ready(d, postfix)})
-        if chosen and port.rewriting:
+        if chosen and port.tables:
             mailbox, recipients = sender.mailbox if sender else None, list(chosen)
-            rewritten = await ask_tables(
-                lambda: {
-                    each
-                    for service in port.rewriting
-                    for each in hold_reasons.rewritten_addresses(
-                        postfix, service, mailbox, recipients
-                    )
-                }
-            )
+            rewritten = await ask_tables(lambda: port.tables.rewritten(mailbox, recipients))
             chosen = {to: paths for to, paths in chosen.items() if to not in rewritten}
         return chosen
 

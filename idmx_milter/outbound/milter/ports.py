@@ -1,11 +1,17 @@
 """Whether the milter sees all that Postfix does to mail that is submitted on a port."""
 
+import functools
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-from idmx_milter.postfix import hold_reasons
+from idmx_milter.postfix.header_checks import Disclosure, disclosure
+from idmx_milter.postfix.hold_reasons import reasons_for, submission_services, tables_of
+from idmx_milter.postfix.rewriting import RewritingTables
 from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.table_results import Stamps, files_of, stamps_of
 from idmx_milter.postfix.threads import ask_tables
+from idmx_milter.postfix.vouching import vouched
 from idmx_milter.runtime.caches import LookupCache
 
 _RECHECK = 10  # an earlier milter can change without any file of Postfix changing
@@ -16,28 +22,56 @@ class Port:
     """The smtpd services that may be listening there."""
 
     clear: bool  # none of them has a step that we cannot see
-    rewriting: list[Service]  # those with tables that may change an address
+    tables: RewritingTables
+    # What our Received field may tell, by the strictest of them.
+    told_of_login: Disclosure = Disclosure.NOTHING
+    told_of_others: Disclosure = Disclosure.NOTHING
+
+
+class _Question(NamedTuple):
+    postfix: PostfixSnapshot
+    number: int | None
+    despite: frozenset[str]
+    stamps: Stamps  # so that a new HOLD in a table counts from the next message
 
 
 class PortChecks:
     def __init__(self) -> None:
         self._ports = LookupCache(_look_up)
 
-    async def check(self, postfix: PostfixSnapshot, number: int | None) -> Port:
-        return await self._ports.get((postfix, number))
+    async def check(
+        self, postfix: PostfixSnapshot, number: int | None, despite: frozenset[str]
+    ) -> Port:
+        stamps = stamps_of(_table_files(postfix))
+        return await self._ports.get(_Question(postfix, number, despite, stamps))
 
-    def held(self, postfix: PostfixSnapshot) -> frozenset[int | None]:
-        known = self._ports.items()
-        return frozenset(n for (seen, n), port in known if seen is postfix and not port.clear)
+    def held(self, postfix: PostfixSnapshot, despite: frozenset[str]) -> frozenset[int | None]:
+        return frozenset(
+            asked.number
+            for asked, port in self._ports.items()
+            if asked.postfix is postfix and asked.despite == despite and not port.clear
+        )
 
 
-async def _look_up(key: tuple[PostfixSnapshot, int | None]) -> tuple[Port, float]:
-    postfix, number = key
+@functools.lru_cache(1)
+def _table_files(postfix: PostfixSnapshot) -> list[Path]:
+    settings = postfix.settings
+    tables = {table for s in submission_services(settings) for table in tables_of(settings, s)}
+    return [file for table in tables for file in files_of(table)]
 
-    def check() -> Port:
-        services = hold_reasons.submission_services(postfix.settings, number)
-        held = any(next(hold_reasons.reasons_for(postfix, service), None) for service in services)
-        rewriting = [service for service in services if hold_reasons.may_rewrite(postfix, service)]
-        return Port(bool(services) and not held, rewriting)
 
-    return await ask_tables(check), _RECHECK
+async def _look_up(question: _Question) -> tuple[Port, float]:
+    return await ask_tables(lambda: _judge(question)), _RECHECK
+
+
+def _judge(question: _Question) -> Port:
+    postfix = question.postfix
+    services = submission_services(postfix.settings, question.number)
+    tables, exempt = (
+        RewritingTables.of(postfix, services),
+        vouched(question.despite, postfix.settings),
+    )
+    if not services or any(next(reasons_for(postfix, s, exempt), None) for s in services):
+        return Port(False, tables)
+    told = (min(disclosure(postfix, s, login) for s in services) for login in (True, False))
+    return Port(True, tables, *told)

@@ -37,5 +37,5 @@ class SnapshotPublisher:
             postfix,
             self._prefetch.without_idmx(postfix),
             self._pacing.slow_domains(),
-            self._ports.held(postfix),
+            self._ports.held(postfix, self._config.current.outbound.direct_despite),
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from email.utils import formatdate
 
 from idmx_milter.outbound.message.content import MessageContent
+from idmx_milter.postfix.header_checks import Disclosure
 from idmx_milter.protocol.domain import Domain
 
 # Postfix neither rewrites such an address nor fails to remove it.
@@ -46,16 +47,24 @@ class Submission:
     client: str | None  # None for `sendmail` mail
     server_port: int | None
     authenticated: bool
+    encrypted: bool
     arrived: float = field(default_factory=time.time)
     queue_id: str = ""
     targets: list[Target] = field(default_factory=list)
     content: MessageContent | None = None
 
-    def received_field(self, hostname: str) -> bytes:
-        """In place of Postfix's own, which no milter sees, and never dated earlier."""
+    def received_field(self, hostname: str, told: Disclosure) -> bytes:
+        """In place of Postfix's own, which no milter sees."""
+        if told is Disclosure.NOTHING:
+            return b""
         literal = f"IPv6:{self.client}" if ":" in (self.client or "") else self.client
+        client = (
+            f"from [{literal}] (unknown [{literal}])\r\n\t" if told >= Disclosure.CLIENT else ""
+        )
+        host = hostname if told >= Disclosure.HOST else "localhost"
+        protocol = f"ESMTP{'S' * self.encrypted}{'A' * self.authenticated}"  # RFC 3848
+        session = f" with {protocol}" if told >= Disclosure.PROTOCOL else ""
         return (
-            f"Received: from [{literal}] (unknown [{literal}])\r\n"
-            f"\tby {hostname} (postfix-idmx) with ESMTP{'A' if self.authenticated else ''}"
-            f" id {self.queue_id};\r\n\t{formatdate(localtime=True)}\r\n"
+            f"Received: {client}by {host} (postfix-idmx){session} id {self.queue_id};\r\n"
+            f"\t{formatdate(localtime=True)}\r\n"
         ).encode()

@@ -17,15 +17,62 @@ def problems(host):
 def test_a_sound_set_up_passes(host):
     assert problems(host) == []
     printed = host.cli("doctor").stdout
-    assert "the milter delivers mail submitted to smtp/inet directly" in printed
+    assert "port 25: by IDMX, directly\n" in printed
+    assert "sendmail, bounces: by IDMX, from the queue\n" in printed
+    assert "forwards: by SMTP, because they keep their author's address" in printed
 
 
 def test_it_says_why_the_milter_does_not_deliver_directly(host):
     host.postconf("-P", "smtp/inet/content_filter=scan:")
     printed = host.cli("doctor", check=False).stdout
     host.postconf("-PX", "smtp/inet/content_filter")
-    assert "smtp/inet is delivered from the queue: content_filter is set" in printed
+    assert "port 25: by IDMX, from the queue, because content_filter is set" in printed
     assert "idmx-in has the wrong value for content_filter" in printed
+
+
+def verdicts(host):
+    findings = host.cli_json("doctor")["findings"]
+    return "\n".join(f"{f['message']} {f['mend']}" for f in findings if f["topic"] == "direct")
+
+
+def test_it_prints_the_line_that_would_vouch_for_a_policy_service(host):
+    host.postconf(smtpd_sender_restrictions="check_policy_service { inet:policy:1, timeout=1s }")
+    host.configure(outbound={"direct_despite": ["inet:gone:2"]})
+    printed = verdicts(host)
+    assert "from the queue, because smtpd_sender_restrictions asks inet:policy:1" in printed
+    assert '\ndirect_despite = ["inet:gone:2", "inet:policy:1"]\nAdd it only if' in printed
+    assert "direct_despite names inet:gone:2, which no port" in printed
+    host.configure(outbound={"direct_despite": ["policy:1"]})
+    printed = verdicts(host)
+    host.configure(outbound={"direct_despite": None})
+    host.postconf("-X", "smtpd_sender_restrictions")
+    assert "port 25: by IDMX, directly" in printed
+    assert "direct_despite" not in printed
+
+
+@pytest.mark.parametrize(
+    ("parameter", "value", "cause"),
+    [
+        ("relayhost", "[relay.test]", "relayhost is set"),
+        ("smtpd_data_restrictions", "", "smtpd_data_restrictions of smtp/inet lacks"),
+        ("sender_dependent_relayhost_maps", "static:[r.test]", "a sender-dependent table routes"),
+    ],
+)
+def test_the_verdict_takes_in_routes_and_the_border(host, parameter, value, cause):
+    before = host.postconf("-h", parameter)
+    host.postconf(**{parameter: value})
+    printed = verdicts(host)
+    host.postconf(**{parameter: before})
+    assert "by IDMX" not in printed
+    assert f"by SMTP, because {cause}" in printed
+
+
+def test_the_verdict_takes_in_the_rollout_and_the_keys(lab, host):
+    host.configure(outbound={"mode": "observe"})
+    assert "sendmail, forwards, bounces: by SMTP, because outbound.mode is" in verdicts(host)
+    host.configure(outbound={"mode": None})
+    lab.dns.set("s1._idmxkey.a.test", "TXT", '"none"')
+    assert "port 25, sendmail: by SMTP, because a.test has no usable key" in verdicts(host)
 
 
 def test_it_reports_every_problem_at_once(lab, host):

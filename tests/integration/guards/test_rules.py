@@ -99,10 +99,12 @@ def test_a_filter_sees_each_message_once(scene, host, both, scanner, kind):
 
 
 @pytest.mark.parametrize("place", ["header_checks", "smtp_header_checks"])
-def test_a_header_is_prepended_once(scene, host, both, place):
+def test_a_header_is_prepended_once(scene, host, peer, both, place):
     with scene.changed(**rule(host, place, "PREPEND X-Added: yes")):
         tag = send_marked(host, both)
-        assert scene.ways(tag) == both
+        assert scene.ways(tag) == both | (
+            {f"bob@{peer}": MILTER} if place == "header_checks" else {}
+        )
     assert values(scene, tag, "X-Added") == [["yes"], ["yes"]]
 
 

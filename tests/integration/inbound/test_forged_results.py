@@ -115,6 +115,6 @@ def test_doctor_sees_a_port_that_has_lost_the_check_and_undo_restores_all(host):
 def test_the_check_does_not_stop_direct_delivery(lab):
     host = lab.host("both.test", sends=True, receives=True)
     printed = host.cli("doctor").stdout
-    assert "the milter delivers mail submitted to smtp/inet directly" in printed
+    assert "port 25: by IDMX, directly" in printed
     assert not from_outside(host, FORGED).fields("Authentication-Results")
     assert from_outside(host, [], sender="ceo@both.test").fields("X-IDMX-Outside")

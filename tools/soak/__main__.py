@@ -1,11 +1,13 @@
 """Sends numbered mail through faults, and fails unless every recipient is accounted for."""
 
 import argparse
-import shutil
 import sys
 from pathlib import Path
 
 from tests.lab import Lab
+from tools.soak import faults
+from tools.soak.accounts import Accounts
+from tools.soak.logs import whole
 from tools.soak.run import Soak
 
 
@@ -19,19 +21,26 @@ def parse_arguments():
     parser.add_argument("--seed", type=int, default=1, help="of the messages and the faults")
     parser.add_argument("--rate", type=int, default=80, help="messages a second, at most")
     parser.add_argument("--logs", type=Path, default="build/soak", help="where to keep the logs")
+    parser.add_argument("--no-damage", action="store_true", help="leave the files alone")
     arguments = parser.parse_args()
     if arguments.messages < 1 or arguments.rate < 1:
         parser.error("--messages and --rate must be above zero")
     return arguments
 
 
-def keep_logs(soak, directory):
+def keep_logs(soak, accounts, directory):
+    scene = soak.scene
+    texts = {host.domain: whole(host.maillog) for host in scene.lab.hosts}
+    texts |= {name: whole(scene.log_of(name)) for name in scene.daemons}
+    lists = {
+        "faults": sorted(soak.faults.record, key=lambda fault: fault.began),
+        "duplicates": (f"{to}: {window} ({why})" for to, window, why in accounts.duplicates),
+        "problems": accounts.problems,
+    }
+    texts |= {name: "".join(f"{line}\n" for line in lines) for name, lines in lists.items()}
     directory.mkdir(parents=True, exist_ok=True)
-    for host in soak.scene.lab.hosts:
-        shutil.copy(host.maillog, directory / f"{host.domain}.log")
-    for name, daemon in soak.scene.daemons.items():
-        (directory / f"{name}.log").write_text(daemon.output())
-    (directory / "faults.log").write_text("".join(f"{fault}\n" for fault in soak.faults.record))
+    for name, text in texts.items():
+        (directory / f"{name}.log").write_text(text)
     print(f"\nThe logs are in {directory}.")
 
 
@@ -39,13 +48,15 @@ def main():
     arguments = parse_arguments()
     print(f"{arguments.messages:,} messages, seed {arguments.seed}", flush=True)
     with Lab() as lab:
-        soak = Soak(lab, arguments.messages, arguments.seed, arguments.rate)
+        without = faults.DAMAGE if arguments.no_damage else ()
+        soak = Soak(lab, arguments.messages, arguments.seed, arguments.rate, without=without)
+        accounts = Accounts()
         try:
             soak.run()
             accounts = soak.accounts()
             print(*soak.report(accounts), sep="\n")
         finally:
-            keep_logs(soak, arguments.logs)
+            keep_logs(soak, accounts, arguments.logs)
     return bool(accounts.problems)
 
 

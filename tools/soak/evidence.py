@@ -1,27 +1,32 @@
 """Reads what became of each recipient from the mailboxes."""
 
+import hashlib
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from datetime import datetime
 from email.utils import parsedate_to_datetime
 
 from tests.lab import Mail
 
-MILTER_DOOR, TRANSPORT_DOOR = "IDMX, milter door", "IDMX, transport door"
+MILTER, TRANSPORT = "IDMX, from the milter", "IDMX, from the transport"
 FALLBACK, SMTP, BOUNCE = "SMTP, by fallback", "SMTP", "bounce"
 
 _RETURNED = re.compile(rb"\nContent-Description: Undelivered Message.*?\n\n", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Hop:
     """What a Received field says."""
 
     id: str
     at: float  # to the second
 
+    def __str__(self):
+        return f"{self.id} at {datetime.fromtimestamp(self.at):%T}"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Copy:
     """A delivered message, or a bounce, for one recipient."""
 
@@ -29,26 +34,31 @@ class Copy:
     written: float  # to the mailbox
     submission: int  # which of the client's tries it stems from
     origin: Hop | None = None  # at the sending Postfix
-    fallback: Hop | None = None
+    handovers: tuple[Hop, ...] = ()  # to SMTP, oldest first; each requeue adds one
     key: str | None = None  # the idempotency key
     arrival: Hop | None = None  # at the receiving Postfix
-    intact: bool = True
+    digest: bytes | None = None  # of the body; a bounce has none
+    requeued: bool = False
+
+    def __str__(self):
+        hops = filter(None, (self.origin, *self.handovers, self.arrival))
+        return f"{self.path} ({', '.join(map(str, filter(None, (self.key, *hops))))})"
 
 
-def read_copies(scene, messages):
-    """For each recipient, in the order of arrival."""
-    owners = {to: message for message in messages for to in message.recipients}
+def read_copies(scene):
+    """For each message's number and recipient, in the order of arrival."""
     copies = defaultdict(list)
     for host in (scene.receiver, scene.legacy):
         for mail, written in _mailbox(host):
-            copies[mail.recipient].append(_copy(mail, written, owners.get(mail.recipient)))
+            number, copy = read_copy(mail, written)
+            copies[number, mail.recipient].append(copy)
     for mail, written in _mailbox(scene.sender):
-        returned = Mail(_RETURNED.split(mail.raw, maxsplit=1)[1])
-        bounce = replace(_copy(returned, written, None), path=BOUNCE, arrival=None, intact=True)
+        number, copy = read_copy(Mail(_RETURNED.split(mail.raw, maxsplit=1)[1]), written)
+        bounce = replace(copy, path=BOUNCE, key=None, arrival=None, digest=None)
         for block in mail.report:
             if block["Action"] == "failed":
-                copies[block["Final-Recipient"].split()[-1]].append(bounce)
-    return {to: sorted(its, key=lambda copy: copy.written) for to, its in copies.items()}
+                copies[number, block["Final-Recipient"].split()[-1]].append(bounce)
+    return {key: sorted(its, key=lambda copy: copy.written) for key, its in copies.items()}
 
 
 def _mailbox(host):
@@ -56,26 +66,30 @@ def _mailbox(host):
         yield Mail(file.read_bytes()), file.stat().st_mtime
 
 
-def _copy(mail, written, message):
+def read_copy(mail, written):
+    """Returns its message's number too. Received fields that the client wrote do not count."""
+    number, submission, old_hops = map(int, mail.fields("X-Submission")[0].split())
     received = mail.fields("Received")
+    received = received[: len(received) - old_hops]
 
-    def hop(words):
-        return next((_hop(field) for field in received if words in field), None)
+    def hops(words):
+        return tuple(_hop(field) for field in reversed(received) if words in field)
 
-    posted, fallback = hop(" with IDMX "), hop("from idmx-fallback ")
-    if mail.by_idmx:
-        path = MILTER_DOOR if "(postfix-idmx)" in received[-1] else TRANSPORT_DOOR
+    posted, handovers = hops(" with IDMX "), hops("from idmx-fallback ")
+    if posted:
+        path = MILTER if "(postfix-idmx)" in received[-1] else TRANSPORT
     else:
-        path = FALLBACK if fallback else SMTP
-    return Copy(
+        path = FALLBACK if handovers else SMTP
+    return number, Copy(
         path,
         written,
-        submission=int(mail.fields("X-Submission")[0]),
+        submission,
         origin=_hop(received[-1]),
-        fallback=fallback,
-        key=posted and posted.id,
+        handovers=handovers,
+        key=posted[0].id if posted else None,
         arrival=_hop(received[0]),
-        intact=message is not None and mail.body == message.body.replace(b"\r\n", b"\n"),
+        digest=hashlib.sha256(mail.body).digest(),
+        requeued=any("(Postfix, from userid" in field for field in received[:-1]),
     )
 
 

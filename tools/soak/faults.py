@@ -11,24 +11,39 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tests.lab import wait_for
-from tools.soak.scene import FALLBACK_WINDOW
+from tools.soak.damage import Damage
+from tools.soak.logs import rotate
+from tools.soak.scene import FALLBACK_WINDOW, REQUEST_TIMEOUT
 
 MILTER, POLICY, BRIDGE = "milter killed", "policy killed", "bridge killed"
 SENDING_POSTFIX, RECEIVING_POSTFIX = "sending Postfix stopped", "receiving Postfix stopped"
-DNS, CUT, FLAP = "DNS down", "connections cut", "flapping endpoint down"
+DNS, SLOW_DNS = "DNS down", "DNS slow"
+CUT, FLAP = "connections cut", "flapping endpoint down"
+LOST_ANSWERS, SILENCE = "answers lost, then connections cut", "open connections silent"
+REQUEUE = "deferred mail requeued"
+LEDGER, DISCOVERY, EMPTIED = "ledger corrupted", "discovery.sqlite corrupted", "outbound/ emptied"
+ROUTES = "routes.lmdb zeroed, deleted or cut"
 KILLS = (MILTER, POLICY, BRIDGE)
+DAMAGE = (LEDGER, DISCOVERY, EMPTIED, ROUTES)
 
 
 @dataclass(frozen=True)
 class Fault:
-    """It struck at some moment between the two times."""
+    """It struck at some moment between the first two times."""
 
     kind: str
     began: float
     struck: float
+    mended: float
+
+    @property
+    def ended(self):
+        """The last moment at which it could catch a message on its way."""
+        return self.mended if self.kind in (LOST_ANSWERS, SILENCE) else self.struck
 
     def __str__(self):
-        return f"{self.kind} at {datetime.fromtimestamp(self.began):%T.%f}"[:-3]
+        began = f"{datetime.fromtimestamp(self.began):%T.%f}"[:-3]
+        return f"{self.kind} at {began} for {self.mended - self.began:.1f} s"
 
 
 @dataclass(frozen=True)
@@ -46,26 +61,37 @@ class Faults:
         self.record = []
         self._time_scale = time_scale
         sender, receiver, dns = scene.sender, scene.receiver, scene.lab.dns
-        self._kinds = {
-            MILTER: _Kind(_killer(sender.milter), sender.milter.start, 10, 1),
-            POLICY: _Kind(_killer(sender.policy), sender.policy.start, 25, 1),
-            BRIDGE: _Kind(_killer(receiver.bridge), receiver.bridge.start, 10, 1),
+        steady, flapping, damage = scene.steady_link, scene.flapping_link, Damage(sender)
+        self.kinds = {
+            MILTER: _Kind(*_kill_and_start(scene, "milter"), 10, 1),
+            POLICY: _Kind(*_kill_and_start(scene, "policy"), 25, 1),
+            BRIDGE: _Kind(*_kill_and_start(scene, "bridge"), 10, 1),
             SENDING_POSTFIX: _Kind(sender.stop_postfix, lambda: _restart(sender), 25, 1),
             RECEIVING_POSTFIX: _Kind(receiver.stop_postfix, lambda: _restart(receiver), 25, 2),
-            DNS: _Kind(dns.stop, dns.publish, 30, 5),
-            CUT: _Kind(scene.steady_link.cut, lambda: None, 4, 0),
-            FLAP: _Kind(
-                scene.flapping_link.kill, scene.flapping_link.start, 10, 2 * FALLBACK_WINDOW
-            ),
+            DNS: _Kind(dns.stop, dns.publish, 40, 5),
+            SLOW_DNS: _Kind(scene.resolver.congest, scene.resolver.relieve, 40, 10),
+            CUT: _Kind(steady.cut, _nothing, 8, 0),
+            LOST_ANSWERS: _Kind(steady.mute, steady.cut, 10, 1),
+            SILENCE: _Kind(steady.mute, steady.cut, 60, 2.5 * REQUEST_TIMEOUT),
+            FLAP: _Kind(flapping.kill, flapping.start, 10, 2 * FALLBACK_WINDOW),
+            REQUEUE: _Kind(lambda: sender.requeue("ALL", "deferred"), _nothing, 10, 0),
+            LEDGER: _Kind(lambda: damage.corrupt("ledger.sqlite"), _nothing, 60, 0),
+            DISCOVERY: _Kind(lambda: damage.corrupt("discovery.sqlite"), _nothing, 60, 0),
+            ROUTES: _Kind(damage.break_routes, _nothing, 60, 0),
+            EMPTIED: _Kind(damage.empty_outbound, _nothing, 60, 0),
         }
-        self._chances = {name: random.Random(f"{seed} {name}") for name in self._kinds}
+        # A cut would end a silence before any request has timed out.
+        self._locks = dict.fromkeys((CUT, LOST_ANSWERS, SILENCE), threading.Lock())
+        # postsuper cannot log while Postfix is down.
+        self._locks |= dict.fromkeys((REQUEUE, SENDING_POSTFIX), threading.Lock())
+        self._chances = {name: random.Random(f"{seed} {name}") for name in self.kinds}
 
     @contextlib.contextmanager
     def striking(self, seconds, without=()):
         """Kinds overlap freely. Each strikes within `seconds`, and all is mended at the end."""
         over = threading.Event()
-        with ThreadPoolExecutor(len(self._kinds)) as pool:
-            names = [name for name in self._kinds if name not in without]
+        with ThreadPoolExecutor(len(self.kinds)) as pool:
+            names = [name for name in self.kinds if name not in without]
             runs = [pool.submit(self._repeat, name, seconds, over) for name in names]
             try:
                 yield
@@ -75,24 +101,41 @@ class Faults:
                     run.result()
 
     def _repeat(self, name, seconds, over):
-        kind, chance = self._kinds[name], self._chances[name]
+        kind, chance = self.kinds[name], self._chances[name]
         time.sleep(chance.uniform(0, min(kind.mean_pause, seconds)))
         while True:
-            began = time.time()
-            kind.strike()
-            self.record.append(Fault(name, began, time.time()))
-            time.sleep(0.1 + chance.uniform(0, kind.longest_outage) * self._time_scale)
-            kind.mend()
+            with self._locks.get(name, contextlib.nullcontext()):
+                began = time.time()
+                kind.strike()
+                struck = time.time()
+                time.sleep(0.1 + chance.uniform(0, kind.longest_outage) * self._time_scale)
+                kind.mend()
+                self.record.append(Fault(name, began, struck, time.time()))
             if over.wait(chance.uniform(0.2, 1.8) * kind.mean_pause):
                 return
 
 
-def _killer(daemon):
-    def kill():
-        assert daemon.running, f"{daemon.command[-1]} ended:\n{daemon.output()[-2000:]}"
-        daemon.kill()
+def _nothing():
+    pass
 
-    return kill
+
+def _kill_and_start(scene, name):
+    daemon = scene.daemons[name]
+
+    def kill():
+        assert daemon.running, f"{name} ended:\n{daemon.output()[-2000:]}"
+        daemon.kill()
+        rotate(scene.log_of(name))
+
+    def start():
+        """Once more, as a supervisor would: its files may vanish just as it opens them."""
+        try:
+            daemon.start()
+        except AssertionError as error:
+            print(f"starting the {name} again: {error}", file=sys.stderr)
+            daemon.start()
+
+    return kill, start
 
 
 def _restart(host):
@@ -107,4 +150,5 @@ def _restart(host):
             return False
         return True
 
+    rotate(host.maillog)
     wait_for(started, f"Postfix at {host.domain} to start", timeout=120)

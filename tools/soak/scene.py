@@ -3,6 +3,7 @@
 import dns.resolver
 
 from tools.bench.proxy import Proxy
+from tools.bench.resolver import Resolver
 
 SENDER = "sender.test"
 STEADY, FLAPPING, REJECTING, LEGACY = (
@@ -14,19 +15,25 @@ STEADY, FLAPPING, REJECTING, LEGACY = (
 IDMX_DOMAINS = (STEADY, FLAPPING, REJECTING)
 
 FALLBACK_WINDOW = 6
+REQUEST_TIMEOUT = 10
+SLOW_ANSWER = 6  # for a client that has paused; longer than the milter waits
 _ROUND_TRIP = 0.02  # so that a cut finds requests on their way
 _TTL = 2  # so that a DNS outage outlasts the caches
+
+
+def forwarding_alias(recipient):
+    return f"{recipient.replace('@', '=')}@{SENDER}"
 
 
 class Scene:
     """One bridge serves the IDMX domains. FLAPPING is reached through a proxy of its own."""
 
-    def __init__(self, lab, fallback_window=FALLBACK_WINDOW):
+    def __init__(self, lab, time_scale=1):
         self.lab = lab
-        testing = {"fallback_window": f"{fallback_window:g}s"}
-        self.sender = lab.host(SENDER, sends=True, config={"testing": testing})
+        self.resolver = Resolver(lab)
+        self.sender = self._sender(FALLBACK_WINDOW * time_scale)
         self.legacy = lab.host(LEGACY, catch_all=True, main={"enable_long_queue_ids": "yes"})
-        self.receiver = self._receiver()
+        self.receiver = self._receiver(max(1, round(SLOW_ANSWER * time_scale)))
         self.steady_link = Proxy(lab, self.receiver.address, _ROUND_TRIP)
         self.flapping_link = Proxy(lab, self.receiver.address, _ROUND_TRIP)
         self._publish()
@@ -37,7 +44,22 @@ class Scene:
             "bridge": self.receiver.bridge,
         }
 
-    def _receiver(self):
+    def log_of(self, name):
+        """The path of a daemon's output."""
+        return (self.receiver if name == "bridge" else self.sender).directory / f"{name}.output"
+
+    def _sender(self, fallback_window):
+        testing = {
+            "fallback_window": f"{fallback_window:g}s",
+            "request_timeout": f"{REQUEST_TIMEOUT}s",
+        }
+        host = self.lab.host(SENDER, sends=True, config={"testing": testing}, start=False)
+        aliases = host.table("aliases", f"/^(.+)=(.+)@{SENDER}$/ $1@$2", "regexp")
+        host.postconf(virtual_alias_maps=aliases, virtual_alias_domains="")
+        host.start()
+        return host
+
+    def _receiver(self, slow_answer):
         names = [f"idmx.{domain}" for domain in IDMX_DOMAINS]
         certificate, key = self.lab.ca.issue(self.lab.directory / "bridge", *names)
         inbound = {
@@ -52,7 +74,8 @@ class Scene:
             "virtual_mailbox_maps": f"inline:{{@{STEADY}=box/,@{FLAPPING}=box/}}",
             "smtpd_restriction_classes": "moody",
             "moody": f"check_recipient_access randmap:{{DEFER{',DUNNO' * 19}}}",
-            "smtpd_recipient_restrictions": f"check_recipient_access inline:{{{FLAPPING}=moody}}",
+            "smtpd_recipient_restrictions": f"check_recipient_access inline:{{{FLAPPING}=moody}}"
+            f" check_recipient_access regexp:{{{{/^paused/ sleep {slow_answer}}}}}",
         }
         return self.lab.host(STEADY, receives=True, main=main, config={"inbound": inbound})
 

@@ -1,82 +1,101 @@
-"""Numbered messages, and clients that submit them as a mail program would."""
+"""Clients that submit the messages as a mail program would, or as a stranger."""
 
+import hashlib
 import random
 import smtplib
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 
-from tests.lab import compose
-from tools.soak.scene import FLAPPING, LEGACY, REJECTING, SENDER, STEADY
+from tests.lab import OUTSIDE, compose
+from tools.soak.messages import AUTHOR, FORGED
+from tools.soak.old_mail import OldMail
+from tools.soak.scene import forwarding_alias
 
-SUBMITTERS = 10
-_DOMAINS = {STEADY: 55, LEGACY: 20, FLAPPING: 20, REJECTING: 5}
-_RECIPIENT_COUNTS = {1: 80, 2: 12, 4: 8}
-_LARGEST_SIZES = {8_000: 900, 100_000: 85, 1_000_000: 14, 5_000_000: 1}
-_BY_SENDMAIL = 0.05
-_GIVE_UP = 120
-
-
-@dataclass
-class Message:
-    number: int
-    recipients: list[str]  # no two messages share one
-    size: int
-    by_sendmail: bool
-    answers: list[str] = field(default_factory=list)  # what each submission was told
-    refused: bool = False
-
-    @property
-    def body(self):
-        line = b".%08d " % self.number + b"caf\xc3\xa9 " * 10 + b"\r\n"
-        return line * (self.size // len(line) + 1)
+SUBMITTERS = 20
+_PAUSING_CLIENTS = 30
+_CATCH_UP = 5  # seconds of an outage that the clients make up for
+_GIVE_UP = 180
 
 
-def plan_messages(seed, count):
-    chance = random.Random(f"{seed} messages")
+class Traffic:
+    def __init__(self, scene, seed, rate):
+        self._host = scene.sender
+        self._old_mail = OldMail(scene.receiver)
+        self._seed = seed
+        self._rate = rate
 
-    def pick(weights):
-        return chance.choices(list(weights), list(weights.values()))[0]
+    def send(self, messages):
+        """At the rate on average, so that faults meet flowing mail."""
+        twins = {message.twin.number for message in messages if message.twin}
+        firsts = [m for m in messages if m.number not in twins and not m.answers]
+        pausing = []
 
-    return [
-        Message(
-            number,
-            [f"m{number}-{index}@{pick(_DOMAINS)}" for index in range(pick(_RECIPIENT_COUNTS))],
-            chance.randrange(pick(_LARGEST_SIZES)),
-            chance.random() < _BY_SENDMAIL,
-        )
-        for number in range(count)
-    ]
+        def take_turns(share):
+            due = time.monotonic()
+            for message in share:
+                if message.pause:
+                    pausing.append(aside.submit(self._send, message))
+                else:
+                    self._send(message)
+                due = max(due, time.monotonic() - _CATCH_UP) + SUBMITTERS / self._rate
+                time.sleep(max(0, due - time.monotonic()))
 
+        with ThreadPoolExecutor(_PAUSING_CLIENTS) as aside, ThreadPoolExecutor(SUBMITTERS) as pool:
+            list(pool.map(take_turns, (firsts[n::SUBMITTERS] for n in range(SUBMITTERS))))
+        for sending in pausing:
+            sending.result()
 
-def send_all(host, messages, rate):
-    """At most `rate` a second, so that faults meet flowing mail."""
-
-    def take_turns(share):
-        for message in share:
-            began = time.monotonic()
-            _submit(host, message)
-            time.sleep(max(0, began + SUBMITTERS / rate - time.monotonic()))
-
-    with ThreadPoolExecutor(SUBMITTERS) as pool:
-        list(pool.map(take_turns, (messages[n::SUBMITTERS] for n in range(SUBMITTERS))))
-
-
-def _submit(host, message):
-    """Tries until it hears 2xx or 5xx. Each try is marked, so that its copies can be told."""
-    sender, deadline = f"alice@{SENDER}", time.monotonic() + _GIVE_UP
-    while time.monotonic() < deadline:
-        mark = b"X-Submission: %d\r\n" % len(message.answers)
-        content = compose(sender, f"soak-{message.number}", message.body, mark)
-        try:
-            (host.sendmail if message.by_sendmail else host.submit)(message.recipients, content)
-        except OSError as error:  # which includes smtplib's
-            message.answers.append(repr(error))
-            message.refused = isinstance(error, smtplib.SMTPDataError) and error.smtp_code >= 500
-            if message.refused:
-                return
-            time.sleep(0.2)
+    def _send(self, message):
+        chance = message.copies_old_mail and random.Random(f"{self._seed} {message.number}")
+        if old := chance and self._old_mail.pick(chance):
+            head, body = old.head, old.body
         else:
-            message.answers.append("250")
-            return
-    raise AssertionError(f"message {message.number} was never taken: {message.answers[-1]}")
+            head = compose(AUTHOR, f"soak-{message.number}", b"")[:-2].replace(b"\r\n", b"\n")
+            body = message.body
+        for each in filter(None, (message, message.twin)):
+            each.digest = hashlib.sha256(body).digest()
+            if old:
+                each.copied = "a requeued message" if old.was_requeued else "an old message"
+            self._submit(each, head, body)
+
+    def _submit(self, message, head, body):
+        """Tries until it hears 2xx or 5xx. Each try is marked, so that its copies can be told."""
+        deadline = time.monotonic() + _GIVE_UP + message.pause
+        old_hops = (b"\n" + head).count(b"\nReceived:")
+        while time.monotonic() < deadline:
+            mark = b"X-Submission: %d %d %d\n" % (message.number, len(message.answers), old_hops)
+            try:
+                self._try(message, b"".join([head, mark, b"\n", body]).replace(b"\n", b"\r\n"))
+            except OSError as error:  # which includes smtplib's
+                message.answers.append(repr(error))
+                message.refused = (
+                    isinstance(error, smtplib.SMTPDataError) and error.smtp_code >= 500
+                )
+                if message.refused:
+                    return
+                time.sleep(0.2)
+            else:
+                message.answers.append("250")
+                return
+        raise AssertionError(f"message {message.number} was never taken: {message.answers[-1]}")
+
+    def _try(self, message, content):
+        host, to = self._host, message.recipients
+        if message.kind == FORGED:
+            host.submit(map(forwarding_alias, to), content, message.sender, source=OUTSIDE)
+        elif message.pause and not message.answers:
+            self._pause_before_data(message, content)
+        else:
+            (host.sendmail if message.by_sendmail else host.submit)(to, content)
+
+    def _pause_before_data(self, message, content):
+        [recipient] = message.recipients
+        with self._host.smtp() as client:
+            client.ehlo()
+            for code, text in (client.mail(message.sender), client.rcpt(recipient)):
+                if code != 250:
+                    raise smtplib.SMTPResponseException(code, text)
+            time.sleep(message.pause)
+            code, text = client.data(content)
+            if code != 250:
+                raise smtplib.SMTPDataError(code, text)

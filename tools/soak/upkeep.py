@@ -4,20 +4,26 @@ import contextlib
 import re
 import sqlite3
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
 from idmx_milter.config.load import load_config
 from idmx_milter.outbound.delivery import schema
+from idmx_milter.runtime.recovery import damage_in
 from tests.lab import wait_for
+from tools.soak.logs import whole
 
 STALLED_AFTER = 90  # the soak's schedule never waits longer than 72 s
 MORE_DESCRIPTORS = 4  # connections between the daemons come and go
 MORE_MEMORY = 12 << 20  # SQLite's caches fill, and the allocator keeps some
 
 _SMTP_REASON = re.compile(r"\bmx\.\w+\.test\[|Name service error|Host or domain name not found")
-_KEPT_FILE = re.compile(r"routes\.lmdb|border\.json|\w+\.lock|.*\.(sqlite|db)(-wal|-shm)?")
+_TRACEBACK = re.compile(r"Traceback .*\n +(.*)\n(?: .*\n)*(.*)")
+_KEPT_FILE = re.compile(
+    r"routes\.lmdb|border\.json|\w+\.lock|.*\.(sqlite|db|lmdb)(\.damaged|\.replaced)?(-wal|-shm)?"
+)
 
 
 def drain(scene):
@@ -106,8 +112,12 @@ def leftovers(scene):
                 target = str(descriptor.readlink())
                 if target.startswith(str(scene.lab.directory)) and target.endswith("(deleted)"):
                     yield f"{name}: a spool file is still open: {target}"
-        if "Traceback" in (output := daemon.output()):
-            yield f"{name}: {output[output.index('Traceback') :][:2000]}"
+        raised = Counter(_TRACEBACK.findall(whole(scene.log_of(name))))
+        for (place, error), count in raised.items():
+            yield f"{name}: {count} tracebacks from {place}: {error}"
+    for path in scene.sender.state_dir.glob("outbound/*.sqlite"):
+        if damage := damage_in(path):
+            yield f"{path} is still damaged: {damage}"
     yield from _unfinished(scene.sender)
 
 

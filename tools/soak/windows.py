@@ -1,20 +1,34 @@
-"""Traces a duplicate to one of the windows in which no mail system can prevent it."""
+"""Traces a duplicate to a window that docs/delivery.md names, or to Postfix alone."""
 
 import re
 from dataclasses import dataclass
 
 from tools.soak import faults
 from tools.soak.evidence import BOUNCE
-from tools.soak.scene import LEGACY
+from tools.soak.logs import whole
+from tools.soak.messages import PAUSED
+from tools.soak.scene import LEGACY, SLOW_ANSWER
 
 UNRECORDED = 'a kill between "queued" and our record'
 UNKNOWN_OUTCOME = "a fallback after an unknown outcome"
 UNSEEN_250 = "a client that never saw its 250"
+LEDGER_LOST = "the ledger lost while a request was in doubt"
+POSTFIX_ALONE = "Postfix stopped in a step that is not ours"
 
 # How long before and after a copy was queued a fault may have struck. Dates count whole seconds.
 _BEFORE, _AFTER = 1, 3
+_DNS = (faults.DNS, faults.SLOW_DNS)
+_DNS_WAIT = 15  # for the key and the client's name, at the resolver's default timeout
 _POSTFIX = (faults.SENDING_POSTFIX, faults.RECEIVING_POSTFIX)
-_LOSE_ANSWER = (faults.BRIDGE, faults.MILTER, faults.RECEIVING_POSTFIX, faults.CUT, faults.FLAP)
+_LOSE_ANSWER = (
+    faults.BRIDGE,
+    faults.MILTER,
+    faults.RECEIVING_POSTFIX,
+    faults.CUT,
+    faults.FLAP,
+    faults.LOST_ANSWERS,
+    faults.SILENCE,
+)
 
 
 @dataclass(frozen=True)
@@ -29,17 +43,39 @@ class Witnesses:
         accepted = r"(?m)^(\w+): to=.* status=accepted"
         deferred = r"(?m)^\w+: to=<(\S+)>.* key=(\w+),.* status=deferred"
         handed_over = r"to=<(\S+)>.* handed to SMTP as (\w+): (.*)"
+        bridge, postfix = whole(scene.log_of("bridge")), whole(scene.sender.maillog)
         return cls(
             record,
-            set(re.findall(accepted, scene.receiver.bridge.output())),
-            set(re.findall(deferred, scene.receiver.bridge.output())),
-            {(to, id_): why for to, id_, why in re.findall(handed_over, scene.sender.log())},
+            set(re.findall(accepted, bridge)),
+            set(re.findall(deferred, bridge)),
+            {(to, id_): why for to, id_, why in re.findall(handed_over, postfix)},
         )
 
     def fault_near(self, kinds, moment, until=None):
         for fault in self.faults:
-            near = fault.struck >= moment - _BEFORE and fault.began <= (until or moment) + _AFTER
+            near = fault.ended >= moment - _BEFORE and fault.began <= (until or moment) + _AFTER
             if near and fault.kind in kinds:
+                return fault
+        return None
+
+    def answer_lost(self, message, copy):
+        """While DNS is slow or down, a request lies in the bridge before Postfix sees it."""
+        since, until = _queueing(message, copy)
+        earliest = max(copy.origin.at, since - _DNS_WAIT)
+        if any(f.kind in _DNS and f.began <= since and f.mended >= earliest for f in self.faults):
+            since = earliest
+        return self.fault_near(_LOSE_ANSWER, since, until)
+
+    def ledger_lost(self, since, until):
+        """One that is deleted is lost only if the milter dies before it has restored it."""
+        kills = [fault for fault in self.faults if fault.kind == faults.MILTER]
+        for fault in self.faults:
+            if fault.ended < since - _BEFORE or fault.began > until + _BEFORE:
+                continue
+            unrestored = fault.kind == faults.EMPTIED and any(
+                kill.began <= fault.struck and kill.mended >= fault.began for kill in kills
+            )
+            if fault.kind == faults.LEDGER or unrestored:
                 return fault
         return None
 
@@ -49,10 +85,26 @@ def explain(message, recipient, first, second, witnesses):
     if first.submission != second.submission:
         answer = message.answers[min(first.submission, second.submission)]
         return (UNSEEN_250, f"the submitter got {answer}") if answer != "250" else None
-    if not (suspect := _suspect(message, recipient, first, second, witnesses)):
+    for suspect in (_suspect, _forgotten_request):
+        window, sign, fault = suspect(message, recipient, first, second, witnesses) or [None] * 3
+        if fault:
+            return window, f"{sign}; {fault}"
+    return None
+
+
+def _queueing(message, copy):
+    """From when to when the receiver was taking it."""
+    return copy.arrival.at, copy.arrival.at + (SLOW_ANSWER if message.kind == PAUSED else 0)
+
+
+def _forgotten_request(message, recipient, first, second, witnesses):
+    if first.key == second.key or BOUNCE in (first.path, second.path):
         return None
-    window, sign, fault = suspect
-    return (window, f"{sign}; {fault}") if fault else None
+    earlier, later = sorted((first, second), key=lambda copy: (copy.arrival.at, not copy.key))
+    queueing = _queueing(message, earlier)
+    in_doubt = witnesses.answer_lost(message, earlier) or witnesses.ledger_lost(*queueing)
+    fault = earlier.key and in_doubt and witnesses.ledger_lost(queueing[0], later.arrival.at)
+    return LEDGER_LOST, f"posted as {earlier.key}, then sent as {later.key or later.path}", fault
 
 
 def _suspect(message, recipient, first, second, witnesses):
@@ -63,11 +115,11 @@ def _suspect(message, recipient, first, second, witnesses):
     if first.arrival and first.arrival.id == second.arrival.id:
         restarted = not recipient.endswith(LEGACY)
         fault = restarted and near([faults.RECEIVING_POSTFIX], first.written)
-        return UNSEEN_250, f"Postfix wrote {first.arrival.id} to the mailbox twice", fault
+        return POSTFIX_ALONE, f"Postfix wrote {first.arrival.id} to the mailbox twice", fault
     if first.origin.id != second.origin.id:
         submitted = min(first.origin.at, second.origin.at)
         fault = message.by_sendmail and near([faults.SENDING_POSTFIX], submitted)
-        return UNSEEN_250, f"pickup queued {first.origin.id} and {second.origin.id}", fault
+        return POSTFIX_ALONE, f"pickup queued {first.origin.id} and {second.origin.id}", fault
     if first.key and second.key:
         lost = next((c for c in (first, second) if c.arrival.id not in witnesses.recorded), None)
         if not lost:
@@ -76,31 +128,46 @@ def _suspect(message, recipient, first, second, witnesses):
         if first.key != second.key and (recipient, lost.key) not in witnesses.deferred:
             return None
         sign = f"the bridge never logged {lost.arrival.id}; {keys}"
-        if fault := near([faults.BRIDGE], lost.arrival.at):
+        if fault := near([faults.BRIDGE], *_queueing(message, lost)):
             return UNRECORDED, sign, fault
-        return UNSEEN_250, sign, near([faults.RECEIVING_POSTFIX], lost.arrival.at)
+        return UNSEEN_250, sign, near([faults.RECEIVING_POSTFIX], *_queueing(message, lost))
     if first.key or second.key:
         posted, relayed = (first, second) if first.key else (second, first)
-        if not relayed.fallback:
-            return None
-        reason = witnesses.handed_over.get((recipient, relayed.fallback.id))
-        # The transport's answer, and with it the reason, is lost if a fault meets the handover.
-        expired = reason is None or "throughout the fallback window" in reason
-        fault = (
-            expired
-            and posted.arrival.at <= relayed.fallback.at
-            and near(_LOSE_ANSWER, posted.arrival.at)
-        )
-        return UNKNOWN_OUTCOME, f"posted as {posted.key}, then {relayed.fallback.id}", fault
-    if bool(first.fallback) != bool(second.fallback):
+        return relayed.handovers and _posted_too(message, recipient, posted, relayed, witnesses)
+    if bool(first.handovers) != bool(second.handovers):
         return None
-    if first.fallback != second.fallback:
-        sign = f"handed to SMTP as {first.fallback.id} and {second.fallback.id}"
-        handed = min(first.fallback.at, second.fallback.at)
-        if fault := near([faults.MILTER], handed):
-            return UNRECORDED, sign, fault
-        return UNSEEN_250, sign, near([faults.SENDING_POSTFIX], handed)
+    for one, other in zip(first.handovers, second.handovers, strict=False):
+        if one != other:
+            sign = f"handed to SMTP as {one.id} and {other.id}"
+            return _unrecorded(min(one, other, key=lambda hop: hop.at), sign, witnesses)
+    if len(first.handovers) != len(second.handovers):  # one was sent, and requeued as well
+        first = min(first, second, key=lambda copy: len(copy.handovers))
     if first.path == BOUNCE:  # Postfix notes a failure long before it may write the report
         fault = near([faults.SENDING_POSTFIX], first.origin.at, until=first.written)
-        return UNSEEN_250, "Postfix reported it twice", fault
-    return UNSEEN_250, "Postfix's SMTP client sent it twice", near(_POSTFIX, first.arrival.at)
+        return POSTFIX_ALONE, "Postfix reported it twice", fault
+    return (
+        POSTFIX_ALONE,
+        "Postfix's SMTP client sent it twice",
+        near(_POSTFIX, *_queueing(message, first)),
+    )
+
+
+def _posted_too(message, recipient, posted, relayed, witnesses):
+    handover = relayed.handovers[0]
+    reason = witnesses.handed_over.get((recipient, handover.id))
+    sign = f"posted as {posted.key}, and handed to SMTP as {handover.id}"
+    # The transport's answer, and with it the reason, is lost if a fault meets the handover.
+    expired = reason is None or "throughout the fallback window" in reason
+    in_doubt = witnesses.answer_lost(message, posted)
+    if expired and in_doubt and posted.arrival.at <= handover.at:
+        return UNKNOWN_OUTCOME, sign, in_doubt
+    if reason is None and handover.at <= posted.arrival.at:
+        return _unrecorded(handover, sign, witnesses)
+    return None
+
+
+def _unrecorded(handover, sign, witnesses):
+    """Postfix queued the copy for SMTP, and the ledger never said so."""
+    if fault := witnesses.fault_near([faults.MILTER], handover.at):
+        return UNRECORDED, sign, fault
+    return UNSEEN_250, sign, witnesses.fault_near([faults.SENDING_POSTFIX], handover.at)

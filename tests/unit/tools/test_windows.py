@@ -5,14 +5,22 @@ from dataclasses import replace
 import pytest
 
 from tools.soak import faults
-from tools.soak.evidence import BOUNCE, FALLBACK, MILTER_DOOR, SMTP, Copy, Hop
-from tools.soak.traffic import Message
-from tools.soak.windows import UNKNOWN_OUTCOME, UNRECORDED, UNSEEN_250, Witnesses, explain
+from tools.soak.evidence import BOUNCE, FALLBACK, MILTER, SMTP, Copy, Hop
+from tools.soak.messages import Message
+from tools.soak.windows import (
+    LEDGER_LOST,
+    POSTFIX_ALONE,
+    UNKNOWN_OUTCOME,
+    UNRECORDED,
+    UNSEEN_250,
+    Witnesses,
+    explain,
+)
 
 TO = "m0-0@steady.test"
-POSTED = Copy(MILTER_DOOR, 100, 0, Hop("S1", 100), key="k1", arrival=Hop("R1", 100))
+POSTED = Copy(MILTER, 100, 0, Hop("S1", 100), key="k1", arrival=Hop("R1", 100))
 RELAYED = Copy(SMTP, 100, 0, Hop("S1", 100), arrival=Hop("R1", 100))
-HANDED = replace(RELAYED, path=FALLBACK, fallback=Hop("F1", 100))
+HANDED = replace(RELAYED, path=FALLBACK, handovers=(Hop("F1", 100),))
 BOUNCED = replace(HANDED, path=BOUNCE, arrival=None)
 EXPIRED = {(TO, "F1"): "IDMX failed throughout the fallback window: no answer"}
 
@@ -21,14 +29,26 @@ def later(copy, **changes):
     return replace(copy, written=110, arrival=Hop("R2", 110), **changes)
 
 
+def fault_at(kind, at, lasting=0):
+    return faults.Fault(kind, at, at, at + lasting)
+
+
 def window(first, second, kinds, at=100.5, recorded=("R2",), handed_over=EXPIRED, answer="250"):
-    struck = [faults.Fault(kind, at, at) for kind in kinds]
+    struck = [k if isinstance(k, faults.Fault) else fault_at(k, at) for k in kinds]
     witnesses = Witnesses(struck, set(recorded), {(TO, "deferred")}, handed_over)
-    found = explain(Message(0, [TO], 0, False, [answer, "250"]), TO, first, second, witnesses)
+    found = explain(Message(0, [TO], answers=[answer, "250"]), TO, first, second, witnesses)
     return found and found[0]
 
 
-ALL_FAULTS = (*faults.KILLS, faults.SENDING_POSTFIX, faults.RECEIVING_POSTFIX, faults.CUT)
+ALL_FAULTS = (
+    *faults.KILLS,
+    faults.SENDING_POSTFIX,
+    faults.RECEIVING_POSTFIX,
+    faults.CUT,
+    faults.SILENCE,
+    faults.REQUEUE,
+    faults.DISCOVERY,
+)
 
 
 @pytest.mark.parametrize(
@@ -38,11 +58,13 @@ ALL_FAULTS = (*faults.KILLS, faults.SENDING_POSTFIX, faults.RECEIVING_POSTFIX, f
         (POSTED, later(POSTED), faults.RECEIVING_POSTFIX, UNSEEN_250),
         (replace(POSTED, key="deferred"), later(POSTED), faults.BRIDGE, UNRECORDED),
         (POSTED, later(HANDED), faults.CUT, UNKNOWN_OUTCOME),
-        (HANDED, later(HANDED, fallback=Hop("F2", 110)), faults.MILTER, UNRECORDED),
-        (RELAYED, later(RELAYED), faults.SENDING_POSTFIX, UNSEEN_250),
-        (BOUNCED, replace(BOUNCED, fallback=Hop("F2", 110)), faults.MILTER, UNRECORDED),
-        (BOUNCED, BOUNCED, faults.SENDING_POSTFIX, UNSEEN_250),
-        (POSTED, POSTED, faults.RECEIVING_POSTFIX, UNSEEN_250),
+        (HANDED, later(HANDED, handovers=(Hop("F2", 110),)), faults.MILTER, UNRECORDED),
+        (RELAYED, later(RELAYED), faults.SENDING_POSTFIX, POSTFIX_ALONE),
+        (BOUNCED, replace(BOUNCED, handovers=(Hop("F2", 110),)), faults.MILTER, UNRECORDED),
+        (BOUNCED, BOUNCED, faults.SENDING_POSTFIX, POSTFIX_ALONE),
+        (POSTED, POSTED, faults.RECEIVING_POSTFIX, POSTFIX_ALONE),
+        (POSTED, later(HANDED), faults.LOST_ANSWERS, UNKNOWN_OUTCOME),
+        (POSTED, later(POSTED, key="k2"), faults.LEDGER, LEDGER_LOST),
     ],
 )
 def test_a_window_needs_its_fault_at_that_time(first, second, fault, expected):
@@ -68,3 +90,52 @@ def test_no_fault_excuses_what_the_product_could_have_prevented(second, evidence
 
 def test_a_submitter_that_heard_nothing_sends_again():
     assert window(POSTED, later(POSTED, submission=1), [], answer="closed") == UNSEEN_250
+
+
+def test_silence_counts_for_as_long_as_it_lasts():
+    assert window(POSTED, later(HANDED), [fault_at(faults.SILENCE, 80, 25)]) == UNKNOWN_OUTCOME
+    assert window(POSTED, later(HANDED), [fault_at(faults.SILENCE, 80, 5)]) is None
+
+
+def test_a_lost_ledger_excuses_only_a_request_that_was_in_doubt_then():
+    again = later(POSTED, key="k2")
+    assert window(POSTED, again, [faults.CUT, fault_at(faults.LEDGER, 107)]) == LEDGER_LOST
+    assert window(POSTED, again, [fault_at(faults.LEDGER, 107)]) is None
+    assert window(POSTED, again, [faults.CUT, fault_at(faults.LEDGER, 120)]) is None
+    assert window(RELAYED, later(POSTED), [faults.LEDGER]) is None
+
+
+def test_a_deleted_ledger_is_lost_only_if_the_milter_dies_too():
+    again = later(POSTED, key="k2")
+    assert window(POSTED, again, [faults.EMPTIED, faults.CUT]) is None
+    assert window(POSTED, again, [faults.EMPTIED, fault_at(faults.MILTER, 99, 2)]) == LEDGER_LOST
+
+
+def test_a_requeued_fallback_copy_is_judged_by_the_handover_that_doubled_it():
+    def handed(*hops):
+        return later(HANDED, handovers=(*HANDED.handovers, *hops))
+
+    assert window(POSTED, handed(Hop("F2", 108)), [faults.CUT]) == UNKNOWN_OUTCOME
+    first, second = (
+        replace(HANDED, handovers=(Hop("F1", 100), Hop("F2", 120))),
+        handed(Hop("F3", 130)),
+    )
+    assert window(first, second, [faults.MILTER], at=120) == UNRECORDED
+    assert window(first, second, [faults.MILTER], at=100) is None
+
+
+def test_a_post_after_a_handover_needs_a_kill_before_its_record():
+    assert window(HANDED, later(POSTED), [faults.MILTER], handed_over={}) == UNRECORDED
+    assert window(HANDED, later(POSTED), [faults.MILTER]) is None
+    assert window(HANDED, later(POSTED), [faults.CUT], handed_over={}) is None
+
+
+def test_a_cut_long_before_the_queueing_counts_only_if_dns_kept_the_request_waiting():
+    posted, second = (
+        replace(POSTED, arrival=Hop("R1", 106)),
+        replace(HANDED, handovers=(Hop("F1", 107),)),
+    )
+    cut, slow_dns = fault_at(faults.CUT, 101), fault_at(faults.SLOW_DNS, 99, 3)
+    assert window(posted, later(second), [cut, slow_dns]) == UNKNOWN_OUTCOME
+    assert window(posted, later(second), [cut]) is None
+    assert window(posted, later(second), [slow_dns]) is None

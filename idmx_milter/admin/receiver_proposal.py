@@ -9,9 +9,7 @@ import tomlkit
 from idmx_milter.admin import accounts, systemd
 from idmx_milter.admin.certificate import NoCertificate, copy_path, trusted_pair
 from idmx_milter.config.model import Config
-from idmx_milter.postfix.hosting import list_hosted
 from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
 
@@ -22,11 +20,11 @@ Nothing has changed. To get one, and have Postfix serve it:
   postconf -e 'smtpd_tls_chain_files = {live}/privkey.pem, {live}/fullchain.pem'
   postfix reload
 
+If a web server has port 80, use certbot's --webroot in place of --standalone.
 Then run 'postfix-idmx setup --receive' again."""
 
 
-def propose_inbound(text: str, config: Config, snapshot: PostfixSnapshot) -> str:
-    settings = snapshot.settings
+def propose_inbound(text: str, config: Config, settings: Settings) -> str:
     try:
         _, name = trusted_pair(config, settings)
     except NoCertificate as cause:
@@ -37,7 +35,6 @@ def propose_inbound(text: str, config: Config, snapshot: PostfixSnapshot) -> str
     table = {
         "listen": str(listen),
         "hostnames": [name if listen.port == 443 else f"{name}:{listen.port}"],
-        "domains": [*map(str, list_hosted(snapshot).domains)] or [name],
         "certificate": pair,
         "private_key": pair,
     }

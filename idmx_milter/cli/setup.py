@@ -136,7 +136,7 @@ def _configuration(path: Path, receive: bool) -> tuple[Config, str | None]:
     if add_signing:
         text = propose_signing(text, path, snapshot)
     if add_inbound:
-        text = propose_inbound(text, given, snapshot)
+        text = propose_inbound(text, given, snapshot.settings)
     config = parse_config(text, path)
     print(f"Proposing {path} from Postfix's settings:")
     if add_signing:

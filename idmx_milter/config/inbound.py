@@ -13,6 +13,7 @@ from idmx_milter.protocol.capabilities import (
     RECIPIENTS_FLOOR,
     RECOMMENDED_PIN_AGE,
 )
+from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.runtime.listen import Listen
 
@@ -37,7 +38,7 @@ def read_inbound(table: Table) -> Inbound:
         listen=table.get("listen", _listen, Listen("::", 443)),
         tls=tls,
         hostnames=table.require("hostnames", values.list_of(values.authority)),
-        domains=frozenset(table.require("domains", values.list_of(values.domain))),
+        domains=table.get("domains", _domains, frozenset[Domain]()),
         certificate=pem_file("certificate"),
         private_key=pem_file("private_key"),
         inject=table.get("inject", values.choice("smtpd", "sendmail"), "smtpd"),
@@ -49,11 +50,16 @@ def read_inbound(table: Table) -> Inbound:
         limits=_limits(table),
     )
     table.finish()
-    for key, listed in (("hostnames", inbound.hostnames), ("domains", inbound.domains)):
-        if not listed:
-            raise table.error(key, "needs at least one name")
+    if not inbound.hostnames:
+        raise table.error("hostnames", "needs at least one name")
     _check_listener(table, inbound)
     return inbound
+
+
+def _domains(value: object) -> frozenset[Domain]:
+    if not (domains := frozenset(values.list_of(values.domain)(value))):
+        raise ValueError("needs at least one name; leave it out for all of Postfix's domains")
+    return domains
 
 
 def _limits(table: Table) -> Limits:

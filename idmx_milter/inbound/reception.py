@@ -90,11 +90,12 @@ class Reception:
         self.injecting += 1
         try:
             replies = dict.fromkeys(envelope.recipients, ROUTED)
-            if arrival.recipients:
-                verdicts = await context.injector.inject(arrival)
-                replies.update(zip(arrival.recipients, verdicts, strict=True))
+            verdicts = await context.injector.inject(arrival) if arrival.recipients else []
+            replies.update(zip(arrival.recipients, verdicts, strict=True))
             rejections = sum(map(_is_rejection, replies.values()))
             self._admission.count_rejections(request, rejections, context.inbound.limits)
+            if not context.inbound.domains and _is_not_ours(verdicts):
+                raise _not_served(envelope)
             response = encode_results(_result(to, said, request) for to, said in replies.items())
             await self._idempotency.remember(name, Record(claim.sha256, response))
         finally:
@@ -152,8 +153,8 @@ async def _read(
         claim.check_sender(envelope.sender)
     except SignatureError as error:
         raise Refusal(Code.SENDER_MISMATCH, error) from None
-    if envelope.domain not in context.inbound.domains:
-        raise Refusal(Code.DOMAIN_NOT_SERVED, f"this server takes no mail for {envelope.domain}")
+    if context.inbound.domains and envelope.domain not in context.inbound.domains:
+        raise _not_served(envelope)
     return envelope, Arrival(
         request.address,
         claim.key_id.domain,
@@ -162,6 +163,19 @@ async def _read(
         content,
         upload.eight_bit,
     )
+
+
+def _not_served(envelope: Envelope) -> Refusal:
+    return Refusal(Code.DOMAIN_NOT_SERVED, f"this server takes no mail for {envelope.domain}")
+
+
+def _is_not_ours(verdicts: list[Reply]) -> bool:
+    return bool(verdicts) and all(map(_is_relay_denied, verdicts))
+
+
+def _is_relay_denied(reply: Reply) -> bool:
+    """From reject_unauth_destination, or with 454 from defer_unauth_destination, the default."""
+    return not reply.ok and reply.lines[0].endswith(">: Relay access denied")
 
 
 def _check_digest(claim: Claim, sha256: bytes) -> None:
@@ -173,7 +187,8 @@ def _check_digest(claim: Claim, sha256: bytes) -> None:
 
 def _is_rejection(reply: Reply) -> bool:
     """Also an unknown user whom Postfix is set to refuse with 450."""
-    return not reply.ok and (verdict(reply)[0] is Status.REJECTED or reply.dsn == "4.1.1")
+    refused = verdict(reply)[0] is Status.REJECTED or reply.dsn == "4.1.1"
+    return not reply.ok and (refused or _is_relay_denied(reply))
 
 
 def _result(recipient: Mailbox, reply: Reply, request: HttpRequest) -> dict[str, object]:

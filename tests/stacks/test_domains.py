@@ -3,6 +3,7 @@
 import pytest
 
 from tests.lab import wait_for
+from tests.lab.client import Connection, Sender
 
 IN_A_DATABASE = ("mailinabox", "mailcow", "iredmail", "mailu", "modoboa")
 
@@ -32,3 +33,18 @@ def test_a_new_domain_needs_a_dns_record_and_nothing_else(lab, stack):
     stack.add_domain(domain, ["ann"])
     lab.dns.set(f"s1._idmxkey.{domain}", "CNAME", f"s1._idmxkey.{stack.domain}.")
     assert is_signed(lab, stack, f"ann@{domain}")
+
+
+def test_postfix_decides_which_domains_are_received(lab, stack):
+    assert "domains" not in stack.config["inbound"]
+    sender = Sender(lab, f"from-{stack.domain}")
+    lab.dns.set(sender.domain, "MX", f"10 {lab.outside.hostname}.")
+    address = stack.user
+    if stack.has_aliases:
+        stack.add_domain(domain := f"received-{stack.domain}", ["ann"])
+        address = f"ann@{domain}"
+    with Connection(lab, stack, source=lab.outside.address) as link:
+        foreign = link.send(sender.post(stack, ["zoe@outside.test"]))
+        assert foreign.refusal == (403, "domain_not_served")
+        # Greylisting defers the first try.
+        wait_for(lambda: link.send(sender.post(stack, [address])).results == ["accepted"])

@@ -11,6 +11,7 @@ import pytest
 from idmx_milter.admin.accounts import BRIDGE, SENDER
 from tests.lab import Lab, wait_for
 from tests.lab.ca import Authority
+from tests.lab.client import Connection, Sender
 from tests.lab.stacks.package import PackagedHost, install_package
 
 
@@ -68,6 +69,7 @@ def host(lab):
 
 def test_one_command_sets_up_a_receiver(lab, host):
     assert "\n_idmx.b.test. IN SVCB 1 mx.b.test. port=8443\n" in host.printed
+    assert "_idmx.mx.b.test" not in host.printed and "domains" not in host.config["inbound"]
     assert "Open TCP port 8443" in host.printed
     assert "setup --follow-certificate" in host.printed
     [mail] = host.wait_for_mail(lab.host("a.test", sends=True).send("bob@b.test"))
@@ -76,6 +78,23 @@ def test_one_command_sets_up_a_receiver(lab, host):
     before = host.config_file.read_text()
     assert "nothing changed" in host.cli("setup", "--receive").stdout
     assert host.config_file.read_text() == before
+
+
+@pytest.mark.parametrize("refusal", ["defer_unauth_destination", "reject_unauth_destination"])
+def test_without_a_list_of_domains_postfix_decides(lab, refusal):
+    main = {"smtpd_relay_restrictions": refusal, "relay_domains": "backup.test"}
+    config = {"inbound": {"domains": None}}
+    host = lab.host(f"{refusal[:5]}.test", receives=True, main=main, config=config)
+    sender = Sender(lab, f"from-{host.domain}")
+    with Connection(lab, host) as link:
+        ours, relayed, foreign = (
+            link.send(sender.post(host, [f"bob@{domain}", f"nobody@{domain}"]))
+            for domain in (host.domain, "backup.test", "far.test")
+        )
+    assert ours.results == ["accepted", "rejected recipient_not_found"]
+    assert relayed.results == ["accepted", "accepted"]
+    assert foreign.refusal == (403, "domain_not_served")
+    assert foreign.json["type"].endswith("/policy_rejected")
 
 
 def test_the_bridge_gets_that_pair_and_no_more(host):

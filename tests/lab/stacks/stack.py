@@ -138,7 +138,7 @@ class Stack(PackagedHost):
                     self._operate("key", "new", domain)
                 elif domain != self.domain:  # a database cannot be listed
                     self._operate("key", "show", domain)
-        inbound = merged(self.receiving_config(), {"inbound": {"domains": self.domains}})
+        inbound = merged(self.receiving_config(), {"inbound": {"domains": None}})
         self.configure(**merged(inbound if receives else {}, config or {}))
         self._operate("setup")
         for daemon in self.daemons:

@@ -115,6 +115,17 @@ def test_domains_without_quotes_may_share_labels(load):
     assert set(config.signing) == {"a.example", "a.test", "b.a.example"}
 
 
+def test_the_wildcard_may_sign_for_any_domain_that_has_no_table(load, path):
+    signing = load('[signing."*"]\nselector = "all"\n[signing."a.example"]').signing
+    assert list(signing) == ["a.example"] and "b.example" in signing
+    assert str(signing["a.example"].current.key_id) == "s1._idmxkey.a.example"
+    key = signing["b.example"].current
+    assert (str(key.key_id), key.path.name) == ("all._idmxkey.b.example", "_hosted.all.pem")
+    assert signing.get(".".join(["x" * 60] * 4)) is None  # too long a name for its record
+    assert load('[signing."*"]').signing
+    assert "b.example" not in load('[signing."a.example"]').signing
+
+
 def test_the_bridge_has_defaults(load):
     inbound = load(
         "[inbound]\nhostnames=['h.example']\ndomains=['a.example']\ncertificate='c'\nprivate_key='k'"

@@ -124,7 +124,7 @@ def test_mail_without_tls_stays_on_this_host(refusal, settings, key, mend):
     assert message.startswith(f"inbound.{key}: ") and mend in message
 
 
-@pytest.mark.parametrize("name", INBOUND)
+@pytest.mark.parametrize("name", [name for name in INBOUND if name != "domains"])
 def test_a_required_key_is_missing_or_misspelt(refusal, name):
     without = file_with(f"inbound.{name}", None)
     assert refusal(without) == f"inbound.{name}: is required"

@@ -80,11 +80,13 @@ class TableKeeper:
         state_directory.settled(self._path)
         self.mended_at = time.time()
         self._replacements.report(f"was damaged ({damage}); it was rebuilt from the stored routes")
-        # Postfix may have cached "no route", which direct delivery must outwait.
-        self._database.write_later(
-            lambda connection: connection.execute("UPDATE routes SET since = ?", [time.time()])
-        )
         await asyncio.to_thread(self._have_postfix_reopen)
+        # Postfix may have cached "no route", which direct delivery must outwait.
+        await self._database.write(
+            lambda connection: (
+                connection.execute("UPDATE routes SET since = ?", [time.time()]).rowcount
+            )
+        )
 
     def _have_postfix_reopen(self) -> None:
         """A reload also ends master's throttle and the cached failures, but it takes root."""

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import fcntl
 import logging
+import socket
+import sqlite3
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -55,7 +57,6 @@ from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
 from idmx_milter.runtime.maillog import start_logging
 from idmx_milter.runtime.metrics import serve_metrics
 from idmx_milter.runtime.recovery import RecoveringDatabase
-from idmx_milter.runtime.spool import CHUNK
 
 log = logging.getLogger(__name__)
 
@@ -153,9 +154,11 @@ class _Sender:
     async def run(self) -> int:
         settings = self._watcher.snapshot.settings
         make_lanes(settings.queue_directory)
-        fallback = await self._listen(names.FALLBACK_POLICY_SOCKET, self._fallback.serve_policy)
-        receipts = await self._listen(names.RECEIPT_SOCKET, partial(self._serve_lmtp, True))
-        transport = await self._listen(names.LMTP_SOCKET, partial(self._serve_lmtp, False))
+        fallback = await asyncio.start_unix_server(
+            self._fallback.serve_policy, sock=self._socket(names.FALLBACK_POLICY_SOCKET)
+        )
+        receipts = await self._serve_lmtp(names.RECEIPT_SOCKET)
+        transport = await self._serve_lmtp(names.LMTP_SOCKET)
         control = await serve_control(settings.socket_directory, self._parts.explainer.explain)
         self._milter.start(settings.queue_directory / names.MILTER_SOCKET, self._milter_ended)
         chores = self._start_chores()
@@ -168,20 +171,22 @@ class _Sender:
         await asyncio.sleep(0.1)  # for the last results to reach Postfix
         fallback.close()
         receipts.close()
-        await self._counts.flush()
+        with contextlib.suppress(sqlite3.Error):  # Postfix has heard these results
+            await self._ledger.flush()
+            await self._counts.flush()
         await self._database.close()
         return int(self._milter_failed)
 
-    async def _listen(self, name: str, serve: Callable[..., Awaitable[None]]) -> asyncio.Server:
-        socket = listen_for_postfix(self._watcher.snapshot.settings.queue_directory / name)
-        return await asyncio.start_unix_server(serve, sock=socket, limit=CHUNK, backlog=1024)
+    def _socket(self, name: str) -> socket.socket:
+        return listen_for_postfix(self._watcher.snapshot.settings.queue_directory / name)
 
-    async def _serve_lmtp(
-        self, for_receipts: bool, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        spool = self._live.current.outbound_dir
-        parts = (self._dispatcher, self._watcher, self._faults)
-        await LmtpSession(*parts, spool, for_receipts, reader, writer).serve()
+    async def _serve_lmtp(self, name: str) -> asyncio.Server:
+        parts = (self._dispatcher, self._watcher, self._faults, self._live.current.outbound_dir)
+        return await asyncio.get_running_loop().create_unix_server(
+            partial(LmtpSession, *parts, for_receipts=name == names.RECEIPT_SOCKET),
+            sock=self._socket(name),
+            backlog=1024,
+        )
 
     def _milter_ended(self) -> None:
         log.error("libmilter has stopped")
@@ -212,6 +217,8 @@ class _Sender:
         chores.every(0.5, "reading the queue", self._queue_sync.survey)
         chores.every(1, "the ledger", self._watch_ledger)
         chores.every(1, "discovery's files", self._watch_discovery)
+        chores.every(0.2, "saving results", self._ledger.flush)
+        chores.every(0.1, "slow deliveries", self._dispatcher.release_overdue)
         chores.every(1, "the counts", self._counts.flush)
         chores.every(15, "counting routes", self._count_routes)
         return chores
@@ -226,7 +233,6 @@ class _Sender:
         await self._database.watch()
         if self._database.generation != generation:
             self._faults.last_at = time.time()  # queued mail has lost what would have woken it
-        await self._ledger.save_leftovers()
 
     async def _watch_discovery(self) -> None:
         await self._parts.database.watch()

@@ -122,7 +122,7 @@ class QueueSync:
         if (entry := self._ledger.entry_at(summary.row)) is None or entry.running:
             return False
         entry.apply(event)
-        self._ledger.save(entry, lazily=True)
+        self._ledger.save_soon(entry)
         return True
 
     async def _purge(self, is_spent: Callable[[Summary], bool]) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import sqlite3
 import threading
 from collections.abc import Callable, Sequence
@@ -12,13 +11,9 @@ from typing import Any, TypeVar
 
 from idmx_milter.runtime.errors import OperatorError
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 Change = Callable[[sqlite3.Connection], Any]
 Batch = list[tuple[Change, "asyncio.Future[Any]"]]
-
-_LAZY_DELAY = 0.25
 
 
 class DamagedDatabase(OperatorError):
@@ -79,10 +74,8 @@ class Database:
         self.connect()
         self._loop = asyncio.get_running_loop()
         self._queue: Batch = []
-        self._wanted = False  # whether anyone is waiting for what is queued
         self._committing = False
         self._pausing = False
-        self._timer: asyncio.TimerHandle | None = None
         self._batches: SimpleQueue[Batch | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._commit_batches, name="commit", daemon=True)
         self._thread.start()
@@ -108,18 +101,10 @@ class Database:
 
     def write(self, change: Callable[[sqlite3.Connection], T]) -> "asyncio.Future[T]":
         """Done once the change is on disk. Raises sqlite3.Error if it is not."""
-        future = self._enqueue(change)
-        if not self._wanted:
-            self._wanted = True
+        if not (self._queue or self._committing):
             self._loop.call_soon(self._start)  # others may join in this round of the loop
-        return future
-
-    def write_later(self, change: Change) -> "asyncio.Future[Any]":
-        """For changes that a crash may lose: they ride with the next commit."""
-        future = self._enqueue(change)
-        future.add_done_callback(self._log_failure)
-        if self._timer is None:
-            self._timer = self._loop.call_later(_LAZY_DELAY, self._start_lazy)
+        future = self._loop.create_future()
+        self._queue.append((change, future))
         return future
 
     async def close(self) -> None:
@@ -129,23 +114,10 @@ class Database:
         self._thread.join()
         self.disconnect()
 
-    def _enqueue(self, change: Change) -> "asyncio.Future[Any]":
-        future = self._loop.create_future()
-        self._queue.append((change, future))
-        return future
-
-    def _log_failure(self, future: "asyncio.Future[Any]") -> None:
-        if not future.cancelled() and (error := future.exception()):
-            log.warning("%s: %s", self._path, error)
-
-    def _start_lazy(self) -> None:
-        self._timer, self._wanted = None, bool(self._queue)
-        self._start()
-
     def _start(self) -> None:
-        if self._wanted and not (self._committing or self._pausing):
+        if self._queue and not (self._committing or self._pausing):
             self._batches.put(self._queue)
-            self._queue, self._wanted, self._committing = [], False, True
+            self._queue, self._committing = [], True
 
     def _commit_batches(self) -> None:
         while (batch := self._batches.get()) is not None:

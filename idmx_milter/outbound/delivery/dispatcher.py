@@ -1,73 +1,105 @@
 """Runs a message's deliveries side by side, for as long as Postfix can wait."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from idmx_milter.outbound.delivery.runner import Report, Runner
 from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.protocol.domain import Domain
 
+Reports = dict[Domain, Report]
+Recipients = Mapping[Domain, Sequence[Address]]
+_UNDER_WAY = "the IDMX attempt for {} is still under way"
+_STOPPING = "postfix-idmx is stopping"
+
+
+@dataclass(eq=False, slots=True)
+class _Waiter:
+    by_domain: Recipients
+    deadline: float
+    answer: Callable[[Reports], None]
+    reports: Reports = field(default_factory=dict)
+
 
 class Dispatcher:
+    """A message costs one task for each of its domains, and no timer."""
+
     def __init__(self, runner: Runner, faults: LocalFaults) -> None:
         self.confirm = runner.confirm
         self._runner = runner
         self._faults = faults
-        self._running: dict[asyncio.Task[Report], Domain] = {}
+        self._running: dict[asyncio.Task[None] | None, Domain] = {}
+        self._waiters: set[_Waiter] = set()
         self._closed = False
 
     def is_delivering_to(self, domain: Domain) -> bool:
         return domain in self._running.values()
 
-    async def deliver(
+    def start(
         self,
         mail: Mail,
-        by_domain: Mapping[Domain, Sequence[Address]],
+        by_domain: Recipients,
         patience: float,
+        answer: Callable[[Reports], None],
         postfix_listens: Callable[[], bool] = lambda: True,
-    ) -> dict[Domain, Report]:
-        """Never fails. Work that outlasts `patience` goes on, and the ledger keeps its result."""
+    ) -> None:
+        """Calls `answer` once, later. Work that outlasts `patience` goes on, for the ledger."""
+        waiter = _Waiter(by_domain, time.monotonic() + patience, answer)
+        self._waiters.add(waiter)
         if self._closed or not by_domain:
-            stopping = "postfix-idmx is stopping"
-            return {d: Report.deferring(to, "4.3.2", stopping) for d, to in by_domain.items()}
-        waiting = True
+            asyncio.get_running_loop().call_soon(self._release, waiter, "4.3.2", _STOPPING)
+            return
 
         def awaited() -> bool:
-            return waiting and postfix_listens()
+            return waiter in self._waiters and postfix_listens()
 
-        runs = {d: self._start(mail, d, addresses, awaited) for d, addresses in by_domain.items()}
-        await asyncio.wait(runs.values(), timeout=patience)
-        waiting = False
-        return {
-            domain: run.result()
-            if run.done() and run.result().recipients
-            else Report.deferring(
-                by_domain[domain], "4.4.5", f"the IDMX attempt for {domain} is still under way"
-            )
-            for domain, run in runs.items()
-        }
+        for domain in by_domain:
+            self._running[asyncio.create_task(self._run(mail, domain, waiter, awaited))] = domain
+
+    async def deliver(self, mail: Mail, by_domain: Recipients, patience: float) -> Reports:
+        reports: asyncio.Future[Reports] = asyncio.get_running_loop().create_future()
+        self.start(mail, by_domain, patience, reports.set_result)
+        return await asyncio.shield(reports)
+
+    async def release_overdue(self) -> None:
+        """One round of a chore."""
+        now = time.monotonic()
+        for waiter in [waiter for waiter in self._waiters if waiter.deadline <= now]:
+            self._release(waiter)
 
     async def drain(self, timeout: float) -> None:
         """Lets those under way end, and starts no more."""
-        self._closed = True
-        if self._running:
-            await asyncio.wait(self._running, timeout=timeout)
+        self._closed, deadline = True, time.monotonic() + timeout
+        while self._running and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+            await self.release_overdue()
 
-    def _start(
-        self, mail: Mail, domain: Domain, addresses: Sequence[Address], awaited: Callable[[], bool]
-    ) -> "asyncio.Task[Report]":
-        distinct = list({address.name: address for address in addresses}.values())
+    async def _run(
+        self, mail: Mail, domain: Domain, waiter: _Waiter, awaited: Callable[[], bool]
+    ) -> None:
+        addresses = list({address.name: address for address in waiter.by_domain[domain]}.values())
+        try:
+            report = await self._runner.run(mail, domain, addresses, awaited)
+        except Exception as error:
+            text = self._faults.report(mail.identity.queue_id, error)
+            report = Report.deferring(addresses, "4.3.0", text)
+        finally:
+            del self._running[asyncio.current_task()]
+        if report:
+            waiter.reports[domain] = report
+        if len(waiter.reports) == len(waiter.by_domain):
+            self._release(waiter)
 
-        async def run() -> Report:
-            try:
-                return await self._runner.run(mail, domain, distinct, awaited)
-            except Exception as error:
-                text = self._faults.report(mail.identity.queue_id, error)
-                return Report.deferring(distinct, "4.3.0", text)
-            finally:
-                del self._running[task]
-
-        task = asyncio.create_task(run())
-        self._running[task] = domain
-        return task
+    def _release(self, waiter: _Waiter, dsn: str = "4.4.5", text: str = _UNDER_WAY) -> None:
+        if waiter in self._waiters:
+            self._waiters.remove(waiter)
+            waiter.answer(
+                {
+                    domain: waiter.reports.get(domain)
+                    or Report.deferring(addresses, dsn, text.format(domain))
+                    for domain, addresses in waiter.by_domain.items()
+                }
+            )

@@ -26,12 +26,13 @@ _SUMMARY = "SELECT id, token, queue_id, wake_at, saved_at FROM deliveries"
 class Entry:
     """One delivery's place in the ledger. All who work on it share this object."""
 
-    __slots__ = ("__weakref__", "_delivery", "row", "running", "tag")
+    __slots__ = ("__weakref__", "_delivery", "_run_ended", "row", "running", "tag")
 
     def __init__(self, row: int, delivery: Delivery, tag: str | None = None) -> None:
         self.row = row
         self.tag = tag  # by which `send` finds it
-        self.running: asyncio.Event | None = None  # set when the run under way has ended
+        self.running = False
+        self._run_ended: asyncio.Event | None = None
         self._delivery = delivery
 
     @property
@@ -40,6 +41,15 @@ class Entry:
 
     def apply(self, event: Event) -> None:
         self._delivery = machine.apply(self._delivery, event)
+
+    async def wait_for_run(self) -> None:
+        self._run_ended = self._run_ended or asyncio.Event()
+        await self._run_ended.wait()
+
+    def end_run(self) -> None:
+        if self._run_ended:
+            self._run_ended.set()
+        self.running, self._run_ended = False, None
 
 
 class Summary(NamedTuple):
@@ -77,7 +87,7 @@ class Ledger:
         return next(self._entries("id = ?", row), None)
 
     def is_running(self, row: int) -> bool:
-        return (entry := self._live.get(row)) is not None and entry.running is not None
+        return (entry := self._live.get(row)) is not None and entry.running
 
     def _stored_under(self, fingerprint: bytes, domain: Domain) -> Iterator[Entry]:
         if newest := self._newest.get((fingerprint, domain)):
@@ -93,32 +103,30 @@ class Ledger:
                 entry = self._live[row["id"]] = Entry(row["id"], schema.decode(row), row["tag"])
             yield entry
 
-    def save(self, entry: Entry, lazily: bool = False) -> "asyncio.Future[None]":
-        now, delivery = time.time(), entry.delivery
-        row = (
-            *(entry.row, delivery.fingerprint, delivery.domain, delivery.token),
-            *(delivery.queue_id, delivery.holds_route, delivery.wake_at(now), now),
-            *(schema.encode_state(delivery), delivery.head, entry.tag),
-        )
-
-        def change(connection: sqlite3.Connection) -> None:
-            connection.execute(_SAVE, row)
-
-        written = (self._database.write_later if lazily else self._database.write)(change)
-        written.add_done_callback(lambda _: self._landed(entry, written))
-        return written
-
-    def _landed(self, entry: Entry, written: "asyncio.Future[None]") -> None:
-        if not written.cancelled() and not written.exception():
-            self._unsaved.pop(entry.row, None)
-        elif any(recipient.final for recipient in entry.delivery.recipients.values()):
+    async def save(self, entry: Entry) -> None:
+        """Returns once it is on disk. Raises sqlite3.Error if it is not."""
+        self._unsaved.pop(entry.row, None)
+        row = _row_of(entry, time.time())
+        try:
+            await self._database.write(lambda connection: connection.execute(_SAVE, row).rowcount)
+        except sqlite3.Error:
             # With the disk full, memory must still know what the receiver or SMTP has taken.
-            self._unsaved[entry.row] = entry
+            if any(recipient.final for recipient in entry.delivery.recipients.values()):
+                self.save_soon(entry)
+            raise
 
-    async def save_leftovers(self) -> None:
-        """Writes what a full disk kept in memory."""
-        for entry in list(self._unsaved.values()):
-            await self.save(entry)
+    def save_soon(self, entry: Entry) -> None:
+        """For a change that a crash may lose. Several in a row are written once."""
+        self._unsaved[entry.row] = entry
+
+    async def flush(self) -> None:
+        """One round of a chore."""
+        entries, self._unsaved, now = self._unsaved, {}, time.time()
+        try:
+            await self._write(_SAVE, [_row_of(entry, now) for entry in entries.values()])
+        except BaseException:
+            self._unsaved |= entries
+            raise
 
     def holds_route(self, domain: Domain) -> bool:
         return schema.holds_route(self._database.reader, domain)
@@ -167,3 +175,12 @@ class Ledger:
     async def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
         if rows:
             await self._database.write(lambda db: db.executemany(statement, rows).rowcount)
+
+
+def _row_of(entry: Entry, now: float) -> tuple[object, ...]:
+    delivery = entry.delivery
+    return (
+        *(entry.row, delivery.fingerprint, delivery.domain, delivery.token),
+        *(delivery.queue_id, delivery.holds_route, delivery.wake_at(now), now),
+        *(schema.encode_state(delivery), delivery.head, entry.tag),
+    )

@@ -29,7 +29,7 @@ draft's rules (errors §3) or a route of the operator's send it there.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import assert_never
 
 from idmx_milter.outbound.delivery import events
@@ -138,13 +138,13 @@ def apply(delivery: Delivery, event: Event) -> Delivery:
             request = delivery.requests[key]
             if request.in_doubt_at not in (None, authority):
                 raise ValueError(f"request {key} is in doubt at {request.in_doubt_at}")
-            request = replace(request, in_doubt_at=authority, first_doubt=not request.in_doubt_at)
-            return replace(delivery, peer=peer, requests={**delivery.requests, key: request})
+            request = request._replace(in_doubt_at=authority, first_doubt=not request.in_doubt_at)
+            return delivery._replace(peer=peer, requests={**delivery.requests, key: request})
         case events.NotTaken(key):
             if not (request := delivery.requests[key]).first_doubt:
                 return delivery
-            request = replace(request, in_doubt_at=None, first_doubt=False)
-            return replace(delivery, requests={**delivery.requests, key: request})
+            request = request._replace(in_doubt_at=None, first_doubt=False)
+            return delivery._replace(requests={**delivery.requests, key: request})
         case events.Attempted(outcomes, timing):
             return _change(
                 delivery, outcomes, State.PENDING, lambda n, r: _attempted(r, outcomes[n], timing)
@@ -164,29 +164,29 @@ def apply(delivery: Delivery, event: Event) -> Delivery:
         case events.Reported(heard, queue_id):
             # What has changed since, Postfix has yet to hear.
             reported = {
-                name: replace(recipient, reported_as=queue_id)
+                name: recipient._replace(reported_as=queue_id)
                 for name, recipient in heard.items()
                 if delivery.recipients[name] == recipient
             }
-            return replace(delivery, recipients={**delivery.recipients, **reported})
+            return delivery._replace(recipients={**delivery.recipients, **reported})
         case events.FoundInQueue(queue_id):
-            return replace(delivery, queue_id=queue_id)
+            return delivery._replace(queue_id=queue_id)
         case events.LeftQueue():
-            return replace(delivery, in_queue=False)
+            return delivery._replace(in_queue=False)
         case _:
             assert_never(event)
 
 
 def _brought(delivery: Delivery, event: events.Brought) -> Delivery:
     recipients = dict.fromkeys(event.names, Recipient()) | {
-        name: replace(known, history=on_this_clock(known.history, event.now))
+        name: known._replace(history=on_this_clock(known.history, event.now))
         if known.history
         else known
         for name, known in delivery.recipients.items()
     }
     queue_id = delivery.queue_id if event.queue_id == delivery.claimed_id else event.queue_id
-    return replace(
-        delivery, recipients=recipients, queue_id=queue_id, claimed_id=event.queue_id, in_queue=True
+    return delivery._replace(
+        recipients=recipients, queue_id=queue_id, claimed_id=event.queue_id, in_queue=True
     )
 
 
@@ -204,11 +204,10 @@ def _request_opened(delivery: Delivery, event: events.RequestOpened) -> Delivery
         may_fall_back=all(history.may_fall_back for history in histories),
     )
     joined = {
-        name: replace(member, history=shared, request=request.key, pause=None)
+        name: member._replace(history=shared, request=request.key, pause=None)
         for name, member in members.items()
     }
-    return replace(
-        delivery,
+    return delivery._replace(
         trusted=True,
         head=event.head if delivery.head is None else delivery.head,
         recipients={**delivery.recipients, **joined},
@@ -230,7 +229,7 @@ def _change(
     in_use = {recipient.request for recipient in recipients.values()}
     requests = {key: request for key, request in delivery.requests.items() if key in in_use}
     head = delivery.head if requests else None
-    return replace(delivery, recipients=recipients, requests=requests, head=head)
+    return delivery._replace(recipients=recipients, requests=requests, head=head)
 
 
 def _attempted(old: Recipient, outcome: Outcome, timing: Timing) -> Recipient:
@@ -251,9 +250,9 @@ def _not_attempted(old: Recipient, dsn: str, text: str, timing: Timing) -> Recip
 
 
 def _paused(old: Recipient, dsn: str, text: str, timing: Timing) -> Recipient:
-    count = old.pause.count if old.pause else 0
+    count = old.pause.number if old.pause else 0
     pause = Pause(timing.now + timing.schedule.delay(count), count + 1)
-    return replace(old, dsn=dsn, text=text, reported_as=None, pause=pause)
+    return old._replace(dsn=dsn, text=text, reported_as=None, pause=pause)
 
 
 def _expired(old: Recipient) -> Recipient:

@@ -1,6 +1,5 @@
 """Does the I/O that `machine.plan` asks for, and tells `machine.apply` what came of it."""
 
-import asyncio
 import contextlib
 import logging
 import random
@@ -55,14 +54,14 @@ class Runner:
 
     async def run(
         self, mail: Mail, domain: Domain, addresses: Sequence[Address], awaited: Callable[[], bool]
-    ) -> Report:
+    ) -> Report | None:
         """Takes a delivery as far as it can go now. `awaited` says if Postfix still listens."""
         names = [address.name for address in addresses]
         while (entry := self._ledger.entry_for(mail, domain, names)).running:
-            await entry.running.wait()
+            await entry.wait_for_run()
             if not awaited():
-                return Report({})
-        entry.running = ended = asyncio.Event()
+                return None
+        entry.running = True
         try:
             entry.apply(events.Brought(names, mail.identity.queue_id, time.time()))
             if not all(entry.delivery.recipients[name].final for name in names):
@@ -78,14 +77,13 @@ class Runner:
                     await self._ledger.save(entry)
             return report
         finally:
-            entry.running = None
-            ended.set()
+            entry.end_run()
 
     def confirm(self, mail: Mail, report: Report, names: Sequence[str]) -> None:
         """Call it once Postfix has been given the report on these recipients."""
         if report.entry and names and not mail.identity.may_have_twins:
             self._apply_report(mail, report.entry, {n: report.recipients[n] for n in names})
-            self._ledger.save(report.entry, lazily=True)
+            self._ledger.save_soon(report.entry)
 
     async def _advance(self, entry: Entry, mail: Mail, addresses: Sequence[Address]) -> None:
         situation = await self._situations.of(entry.delivery, mail, addresses)
@@ -149,7 +147,7 @@ class Runner:
         recipients = report.recipients.values()
         if all(recipient.state is State.ACCEPTED for recipient in recipients):
             # The request is on disk. Repeated after a crash, it would get this answer again.
-            self._ledger.save(entry, lazily=True)
+            self._ledger.save_soon(entry)
             return
         try:
             await self._ledger.save(entry)

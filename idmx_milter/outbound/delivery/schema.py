@@ -141,7 +141,7 @@ def _encode_recipient(recipient: Recipient) -> list[object]:
     return [
         *(recipient.state, history, recipient.request),
         *(recipient.dsn, recipient.text, recipient.reported_as),
-        pause and [pause.until, pause.count],
+        pause,
     ]
 
 

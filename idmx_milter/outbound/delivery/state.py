@@ -2,7 +2,8 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import NamedTuple
 
 from idmx_milter.protocol.body import Framing
 from idmx_milter.protocol.domain import Domain
@@ -19,16 +20,14 @@ class State(enum.StrEnum):
     HANDED_OVER = "handed_over"
 
 
-@dataclass(frozen=True, slots=True)
-class Pause:
+class Pause(NamedTuple):
     """A wait for a reason on this host. It is no failure of the receiver's."""
 
     until: float
-    count: int  # of those in a row
+    number: int  # among those in a row
 
 
-@dataclass(frozen=True, slots=True)
-class Recipient:
+class Recipient(NamedTuple):
     state: State = State.PENDING
     history: History | None = None  # None before the first attempt
     request: str | None = None  # the key of the request that must be repeated for it
@@ -50,8 +49,7 @@ class Recipient:
         return self.pause.until if self.pause else self.history.due if self.history else 0
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     """With the delivery's `head` and the body from Postfix's queue, it gives the same bytes."""
 
     key: str
@@ -61,8 +59,7 @@ class Request:
     first_doubt: bool = False  # only the POST under way puts it in doubt; a crash forgets this
 
 
-@dataclass(frozen=True, slots=True)
-class Delivery:
+class Delivery(NamedTuple):
     fingerprint: bytes
     domain: Domain
     sender: str
@@ -76,8 +73,8 @@ class Delivery:
     trusted: bool = False  # we have signed it
     peer: tuple[str, int, str] | None = None  # the host, port and address last posted to
     head: bytes | None = None  # the header block of the open requests
-    recipients: Mapping[str, Recipient] = field(default_factory=dict)
-    requests: Mapping[str, Request] = field(default_factory=dict)
+    recipients: Mapping[str, Recipient] = MappingProxyType({})
+    requests: Mapping[str, Request] = MappingProxyType({})
 
     def in_doubt_at(self, name: str) -> str | None:
         key = self.recipients[name].request

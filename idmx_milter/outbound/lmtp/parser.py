@@ -40,9 +40,9 @@ class LmtpParser:
         self._in_data, self._lead = True, 2
 
     def feed(self, data: bytes) -> Iterator[Command | Data]:
+        """What is not taken from the iterator stays, and comes first from the next one."""
         self._buffer += data
-        while event := self._content() if self._in_data else self._command():
-            yield event
+        return iter(lambda: self._content() if self._in_data else self._command(), None)
 
     def _command(self) -> Command | None:
         end = self._buffer.find(b"\r\n", 0, MAX_LINE)

@@ -6,8 +6,9 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
-from idmx_milter.outbound.delivery.dispatcher import Dispatcher
+from idmx_milter.outbound.delivery.dispatcher import Dispatcher, Reports
 from idmx_milter.outbound.delivery.runner import Report
 from idmx_milter.outbound.delivery.state import State
 from idmx_milter.outbound.faults import LocalFaults
@@ -26,7 +27,6 @@ from idmx_milter.postfix.conflicts import fallback_asks_us
 from idmx_milter.postfix.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.text import sanitize
-from idmx_milter.runtime.spool import CHUNK
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class _Transaction:
         return self.forwarded.get("HELO") == names.RECEIPT_HELO and not self.content.body.size
 
 
-class LmtpSession:
+class LmtpSession(asyncio.Protocol):
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -61,55 +61,54 @@ class LmtpSession:
         faults: LocalFaults,
         spool_directory: Path,
         for_receipts: bool,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
     ) -> None:
         self._dispatcher = dispatcher
         self._watcher = watcher
         self._faults = faults
         self._spool_directory = spool_directory
         self._for_receipts = for_receipts  # see Fallback.request_report
-        self._reader = reader
-        self._writer = writer
+        self._delivering = False  # commands that follow the content wait for its replies
         self._parser = LmtpParser()
         self._replies: list[str] = []
         self._forwarded: dict[str, str] = {}
         self._transaction: _Transaction | None = None
 
-    async def serve(self) -> None:
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._link = cast(asyncio.Transport, transport)
+        self._link.write(b"220 postfix-idmx LMTP\r\n")
+
+    def data_received(self, data: bytes) -> None:
+        """If Postfix goes away, it keeps the message, and the ledger what became of it."""
         try:
-            self._reply("220 postfix-idmx LMTP")
-            while self._flush() and (data := await self._reader.read(CHUNK)):
-                for event in self._parser.feed(data):
-                    if isinstance(event, Data):
-                        await self._take(event)
-                    elif event.verb == "QUIT":
-                        self._reply("221 2.0.0 Bye")
-                        return
-                    else:
-                        self._reply(self._obey(event))
+            events = self._parser.feed(data)
+            while not (self._delivering or self._link.is_closing()) and (
+                event := next(events, None)
+            ):
+                if isinstance(event, Data):
+                    self._take(event)
+                elif event.verb == "QUIT":
+                    self._leave("221 2.0.0 Bye")
+                else:
+                    self._reply(self._obey(event))
         except ProtocolError as error:
-            self._reply(f"421 4.5.2 {error}")
-        except ConnectionError:
-            pass  # Postfix keeps the message, and the ledger what became of it
-        finally:
-            self._flush()
-            self._writer.close()
+            self._leave(f"421 4.5.2 {error}")
+        self._flush()
 
     def _reply(self, reply: str) -> None:
         self._replies.append(reply + "\r\n")
 
-    def _flush(self) -> bool:
-        """Returns whether Postfix is still there."""
-        if self._writer.is_closing():
-            return False
-        if self._replies:
-            self._writer.write("".join(self._replies).encode())
-            self._replies.clear()
-        return True
+    def _leave(self, reply: str) -> None:
+        self._reply(reply)
+        self._flush()
+        self._link.close()
+
+    def _flush(self) -> None:
+        if self._replies and self._postfix_listens():
+            self._link.write("".join(self._replies).encode())
+        self._replies.clear()
 
     def _postfix_listens(self) -> bool:
-        return not (self._writer.is_closing() or self._reader.at_eof())
+        return not self._link.is_closing()
 
     def _obey(self, command: Command) -> str:
         """Faults are temporary: no misunderstanding with Postfix may bounce mail."""
@@ -154,7 +153,7 @@ class LmtpSession:
         self._transaction = _Transaction(address, kept, self._forwarded, content)
         self._forwarded = {}
 
-    async def _take(self, data: Data) -> None:
+    def _take(self, data: Data) -> None:
         transaction = self._transaction
         assert transaction
         try:
@@ -172,9 +171,9 @@ class LmtpSession:
             text = self._faults.report(transaction.forwarded.get("IDENT", ""), transaction.failure)
             self._reply("\r\n".join([f"452 4.3.1 {text}"] * len(transaction.recipients)))
         else:
-            await self._deliver(transaction)
+            self._deliver(transaction)
 
-    async def _deliver(self, transaction: _Transaction) -> None:
+    def _deliver(self, transaction: _Transaction) -> None:
         mail = Mail.read(
             transaction.sender,
             transaction.content,
@@ -187,12 +186,17 @@ class LmtpSession:
         by_domain: dict[Domain, list[Address]] = defaultdict(list)
         for domain, address in transaction.recipients:
             by_domain[domain].append(address)
-        reports = await self._dispatcher.deliver(mail, by_domain, PATIENCE, self._postfix_listens)
-        for domain, address in transaction.recipients:
-            self._reply(_reply_for(reports[domain], address))
-        if self._flush() and self._postfix_listens():
-            for report in reports.values():
+
+        def answer(reports: Reports) -> None:
+            for domain, address in transaction.recipients:
+                self._reply(_reply_for(reports[domain], address))
+            heard, self._delivering = self._postfix_listens(), False
+            self.data_received(b"")  # a QUIT may be waiting
+            for report in reports.values() if heard else ():
                 self._dispatcher.confirm(mail, report, list(report.recipients))
+
+        self._delivering = True
+        self._dispatcher.start(mail, by_domain, PATIENCE, answer, self._postfix_listens)
 
 
 def _reply_for(report: Report, address: Address) -> str:

@@ -24,6 +24,8 @@ def renew(config: Config, dry_run: bool) -> None:
         if plan.was_sending != bool(config.signing):
             print(f"{config.path} has changed since Postfix was wired; run 'postfix-idmx setup'.")
             return
+        if not dry_run:
+            make_directories(config, postfix, plan.settings)
         wanted = undo.sparing_fallback(postfix, plan)
         if changes := editor.difference(plan.current, wanted):
             print("\n".join(changes))

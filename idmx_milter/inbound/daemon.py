@@ -30,10 +30,11 @@ from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.names import KEEPER_SOCKET
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.runtime.chores import Chores
-from idmx_milter.runtime.daemon import Daemon, only_instance
+from idmx_milter.runtime.daemon import Daemon, InstanceLock, only_instance
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.maillog import start_logging
 from idmx_milter.runtime.metrics import serve_metrics
+from idmx_milter.runtime.state_directory import own_directory
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ async def serve(config: Config) -> None:
     postfix_stamp = stamp(*_files_of(postfix))
     settings = postfix.settings()
     start_logging("bridge", settings["myhostname"], settings.postlog_socket)
-    with only_instance(config.inbound_dir, "bridge"):
+    own_directory(config.inbound_dir)
+    with only_instance(config.inbound_dir, "bridge") as lock:
         async with contextlib.aclosing(await _open_store(config)) as store:
             idempotency, admission = Idempotency(store), Admission(store)
             reception = Reception(Verifier(store), idempotency, admission)
@@ -73,7 +75,7 @@ async def serve(config: Config) -> None:
             )
             serve_metrics(config.metrics, "bridge")
             async with keeper.serving(settings.queue_directory / KEEPER_SOCKET):
-                await bridge.run(daemon)
+                await bridge.run(daemon, lock)
 
 
 @dataclass(kw_only=True)
@@ -94,7 +96,7 @@ class Bridge:
     def _inbound(self) -> Inbound:
         return _inbound_of(self.config)
 
-    async def run(self, daemon: Daemon) -> None:
+    async def run(self, daemon: Daemon, lock: InstanceLock) -> None:
         await self.port.keep_open()
         if self._inbound.inject == "sendmail":
             log.warning('with inject = "sendmail", smtpd\'s filters see recipients but no content')
@@ -104,6 +106,7 @@ class Bridge:
         )
         chores.every(CHORE_INTERVAL, "Postfix's settings", self._follow_postfix)
         chores.every(CHORE_INTERVAL, "connections", lambda: self.connections.thin(self._inbound))
+        chores.every(CHORE_INTERVAL, "the lock", lock.keep)
         during_drain.every(CHORE_INTERVAL, "store", self._maintain_store)
         await daemon.serve(self._reload)
         chores.cancel()

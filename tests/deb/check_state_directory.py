@@ -8,7 +8,10 @@ from tests.lab import wait_for
 pytestmark = pytest.mark.usefixtures("journal_after_a_failure")
 
 STATE = "/var/lib/postfix-idmx"
-FILES = ("routes.lmdb", "outbound/ledger.sqlite", "outbound/border.json")
+FILES = (
+    *("routes.lmdb", "outbound/ledger.sqlite", "outbound/border.json"),
+    *("inbound/idempotency.sqlite", "inbound/bridge.lock"),
+)
 WIPES = {
     "a cut table": f"truncate -s 8192 {STATE}/routes.lmdb",
     "a table of root's": f"touch {STATE}/empty; mv {STATE}/empty {STATE}/routes.lmdb",

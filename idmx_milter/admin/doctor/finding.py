@@ -1,9 +1,7 @@
 """What a check reports, and what it works from."""
 
 import enum
-import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 from idmx_milter.admin import accounts
@@ -83,9 +81,4 @@ def completed(check: Check, subject: Subject) -> list[Finding]:
 
 def as_account(name: str, check: Check, subject: Subject) -> Iterator[Finding]:
     """Runs a check with the rights of one account; as root if there is no such account."""
-    if not (account := accounts.find(name)):
-        yield from completed(check, subject)
-        return
-    fork = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(1, fork, accounts.become, (account,)) as child:
-        yield from child.submit(completed, check, subject).result()
+    yield from accounts.call_as(name, completed, check, subject)

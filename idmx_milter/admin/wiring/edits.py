@@ -8,6 +8,7 @@ from idmx_milter.admin.wiring import border, forged_results
 from idmx_milter.admin.wiring.receiving import KEEPER_PARAMETERS, inbound_services
 from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services, sender_clones
 from idmx_milter.config.model import Config
+from idmx_milter.discovery.table_file import RESTART_TABLE
 from idmx_milter.postfix import border_rule, names
 from idmx_milter.postfix.names import (
     MAY_NAME_OUR_ROUTES,
@@ -97,9 +98,9 @@ def _outbound_parameters(
     main: Mapping[str, str], settings: Settings, config: Config
 ) -> dict[str, str]:
     own_maps = main.get("transport_maps", "")
-    routes = (
-        f"pipemap:{{{config.routes_table},socketmap:unix:{names.POLICY_SOCKET}:{names.POLICY_MAP}}}"
-    )
+    policy = f"socketmap:unix:{names.POLICY_SOCKET}:{names.POLICY_MAP}"
+    opened_only = f"pipemap:{{inline:{{-=-}},lmdb:{RESTART_TABLE}}}"  # no domain is "-"
+    routes = f"pipemap:{{{config.routes_table},unionmap:{{{opened_only},{policy}}}}}"
     changes = {"idmx_milter": MILTER, "transport_maps": _append(own_maps, routes)}
     # Nothing else may see our routes: `relay_domains = $transport_maps` would relay for them.
     for name, value in ({"address_verify_transport_maps": "$transport_maps"} | dict(main)).items():

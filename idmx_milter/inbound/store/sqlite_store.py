@@ -9,7 +9,8 @@ from collections import OrderedDict
 from pathlib import Path
 
 from idmx_milter.inbound.store.base import RATE_WINDOW, RETENTION, Record, StoreError
-from idmx_milter.runtime.database import Database, open_read_only
+from idmx_milter.runtime.database import open_read_only
+from idmx_milter.runtime.recovery import RestoringDatabase
 
 FILE_NAME = "idempotency.sqlite"
 # Rows are appended, and only a short hash goes into the index that is written at random.
@@ -58,7 +59,7 @@ class SqliteStore:
     """Claims need no storing, as no other bridge uses the file; so a crash leaves none."""
 
     def __init__(self, directory: Path) -> None:
-        self._database = Database(directory / FILE_NAME, MIGRATIONS)
+        self._database = RestoringDatabase(directory / FILE_NAME, MIGRATIONS)
         self._counters: OrderedDict[str, tuple[int, float]] = OrderedDict()  # oldest first
 
     async def claim(self, name: str) -> Record | None:
@@ -94,6 +95,7 @@ class SqliteStore:
         return _fill(self._database.reader, size_limit)
 
     async def maintain(self) -> None:
+        await self._database.watch()
         oldest_kept = int(time.time()) - RETENTION
         if self._database.reader.execute(_EXPIRED, (oldest_kept,)).fetchall():
             await self._write(f"DELETE FROM record WHERE rowid IN ({_EXPIRED})", oldest_kept)

@@ -50,7 +50,8 @@ def test_a_frozen_policy_daemon_is_not_asked_about_other_mail(scene, host, peer)
     try:
         assert_other_mail_flows(scene)
     finally:
-        host.policy.signal(signal.SIGCONT)
+        host.policy.kill()  # after five seconds it would have ended itself
+        host.policy.start()
 
 
 def test_inbound_spam_makes_us_look_nothing_up(scene, host, peer):

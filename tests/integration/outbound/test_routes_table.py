@@ -66,6 +66,12 @@ def findings(sender):
     return " ".join(f["message"] for f in sender.cli_json("doctor")["findings"])
 
 
+def bridge_refusal(sender):
+    done = subprocess.run(sender.bridge.command, capture_output=True, text=True, timeout=60)
+    assert done.returncode
+    return done.stderr
+
+
 def both_kinds_of_mail_flow(sender, receiver):
     other = sender.send(f"{new_tag()}@outside.test", by="sendmail")
     ours = sender.send(f"{new_tag()}@b.test", by="sendmail")
@@ -109,6 +115,9 @@ def test_a_wipe_of_the_state_directory_loses_nothing(sender, receiver, table):
     outbound = sender.state_dir / "outbound"
     wait_for(lambda: len(list(outbound.glob("*.replaced"))) == 3, "three files to be back")
     sender.wait_for_border()
+    for name in ("idempotency.sqlite.replaced", "bridge.lock"):
+        wait_for((sender.state_dir / "inbound" / name).exists, name)
+    assert "another 'postfix-idmx bridge' is running" in bridge_refusal(sender)
     sender.milter.kill()
     sender.milter.start()
     receiver.answers = [accept]
@@ -138,22 +147,21 @@ def test_the_sender_cannot_replace_the_directory_of_the_bridge(sender):
 
     inbound = sender.state_dir / "inbound"
     sender.bridge.stop()
-    sender.cli("setup")
     assert not as_sender("mv", inbound, sender.state_dir / "taken")
     shutil.rmtree(inbound)
     assert as_sender("mkdir", "-m", "777", inbound, inbound / "planted")
+    assert "is not a directory of this user" in bridge_refusal(sender)
     sender.cli("setup")
     assert (inbound.owner(), list(inbound.iterdir())) == (BRIDGE, [])
     sender.bridge.start()
 
 
-def test_other_mail_that_was_deferred_meanwhile_needs_no_flush(sender, table):
+def test_other_mail_that_was_deferred_meanwhile_needs_no_flush_or_reload(sender, table):
     sender.milter.stop()
     table.unlink()
     sender.reload_postfix()  # so that trivial-rewrite starts without the table
     tag = sender.send("late@outside.test", by="sendmail")
     sender.wait_for_deferral("late@outside.test", "address resolver failure")
     sender.milter.start()
-    wait_for(table.exists, "a new table")
-    sender.reload_postfix()  # as under systemd
-    sender.lab.outside.wait_for_mail(tag)
+    sender.lab.outside.wait_for_mail(tag, timeout=120)
+    assert sender.log_lines("lmdb:idmx/restart", "has changed -- restarting")

@@ -10,8 +10,8 @@ from idmx_milter.postfix.syntax import Service
 
 TRANSPORT_PARAMETERS = {
     "idmx_destination_recipient_limit": "1000",
-    "idmx_destination_concurrency_limit": "30",
-    "idmx_initial_destination_concurrency": "30",
+    "idmx_destination_concurrency_limit": "50",
+    "idmx_initial_destination_concurrency": "50",
     "idmx_destination_rate_delay": "0s",
     # A restart of ours must not make Postfix suspend the transport for minutes.
     "idmx_destination_concurrency_failed_cohort_limit": "0",

@@ -11,7 +11,7 @@ from idmx_milter.net.https import Peer
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
 
-MAX_IN_FLIGHT = 20  # to one domain
+MAX_IN_FLIGHT = 20  # to one domain, at first
 MAX_IN_FLIGHT_AT_ADDRESS = 48  # for all the domains that it serves; our bridge allows a sender 64
 STALLED_AFTER = 5  # seconds without progress on any request
 _SLOW_FOR = 600  # unless a request is answered sooner
@@ -35,6 +35,12 @@ class Slots:
 
     def progress(self) -> None:
         self._progress_at = time.monotonic()
+
+    def widen(self) -> None:
+        """For each prompt result while mail is waiting, so a long round trip gets more slots."""
+        if self.limit < min(self.users, MAX_IN_FLIGHT_AT_ADDRESS) and self.stalls_in > 0:
+            self.limit += 1
+            self.semaphore.release()
 
     @property
     def stalls_in(self) -> float:
@@ -120,6 +126,10 @@ class Pacing:
 
     def unconnectable(self, peer: Peer) -> str | None:
         return self._unconnectable.get(peer)
+
+    def delivered(self, domain: Domain) -> None:
+        """Call it while holding the domain's slot."""
+        self._slots[domain].widen()
 
     def answered(self, peer: Peer) -> None:
         self._failed.forget(peer)

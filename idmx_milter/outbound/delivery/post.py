@@ -203,6 +203,8 @@ class Poster:
             self._pacing.failed(peer, attempt.settings.schedule.first_retry)
         else:
             self._pacing.answered(peer)
+        if response.status == 200:
+            self._pacing.delivered(attempt.decision.domain)
         if response.status in (400, 401, 404, 413):  # what we know of the peer may be out of date
             self._capabilities.forget(attempt.decision.domain, peer)
         if response.status == 401:

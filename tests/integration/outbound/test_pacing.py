@@ -1,10 +1,16 @@
 """Our own limits on requests in flight delay mail, and do nothing else to it."""
 
 import asyncio
+import itertools
 
-from idmx_milter.outbound.delivery.pacing import MAX_IN_FLIGHT, STALLED_AFTER
+from idmx_milter.outbound.delivery.pacing import (
+    MAX_IN_FLIGHT,
+    MAX_IN_FLIGHT_AT_ADDRESS,
+    STALLED_AFTER,
+)
 from tests.lab import wait_for
 from tests.lab.answers import accept
+from tests.lab.scene import reload_wholly
 
 
 def test_waiting_for_a_slot_is_no_failure_and_ends_when_one_is_free(sender, routed, mx):
@@ -21,6 +27,29 @@ def test_waiting_for_a_slot_is_no_failure_and_ends_when_one_is_free(sender, rout
     assert sender.log_lines(receiver.domain, "requests unanswered")
     assert [len(receiver.posts_of(tag)) for tag in tags] == [1] * len(tags)
     assert not mx.mail()
+
+
+def test_a_receiver_that_answers_gets_more_requests_at_once(sender, routed):
+    changes = []
+
+    async def after_a_round_trip(exchange):
+        changes.append(1)
+        await asyncio.sleep(1)
+        changes.append(-1)
+        await accept(exchange)
+
+    receiver = routed(after_a_round_trip)
+    sender.postconf(smtpd_helo_restrictions="static:HOLD")
+    reload_wholly(sender)
+    for _ in range(120):
+        sender.send(f"bob@{receiver.domain}")
+    sender.postconf(smtpd_helo_restrictions="")
+    reload_wholly(sender)
+    sender.tool("postsuper", "-H", "ALL")
+    sender.tool("postqueue", "-f")
+    sender.drain(timeout=90)
+    assert changes.index(-1) <= MAX_IN_FLIGHT
+    assert MAX_IN_FLIGHT < max(itertools.accumulate(changes)) <= MAX_IN_FLIGHT_AT_ADDRESS
 
 
 def test_one_message_to_many_domains_behind_one_bridge_is_not_refused(lab, sender):

@@ -19,6 +19,7 @@ def test_there_are_seven_sets():
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_says_what_setup_would_write(lab, name):
     host = lab.host(f"{name}.test", start=False)
+    host.postconf("-F", "*/*/chroot=y")  # as the examples are; Debian drops it after release 13
     example, postfix = Example(name, host), Postfix(host.config_dir)
     example.install_config()
     example.install_postfix_files(product=False)

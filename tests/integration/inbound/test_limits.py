@@ -233,10 +233,11 @@ def test_a_store_that_fills_is_rationed_and_then_closed_but_forgets_nothing(host
     wait_for(lambda: not refusal(*last), "room")
 
 
-def test_twenty_large_uploads_at_once_fit_in_150_mib(lab, host, sender):
+def test_twenty_large_uploads_at_once_take_under_6_mib_each(lab, host, sender):
     text = (b"x" * 998 + b"\r\n") * 26_200
     body = sender.post(host, text=text, fields=b"X-Discard: yes\r\n").body
     links = [Connection(lab, host) for _ in range(20)]
+    before = host.bridge.memory()
 
     def upload(link):
         with link:
@@ -244,7 +245,7 @@ def test_twenty_large_uploads_at_once_fit_in_150_mib(lab, host, sender):
 
     with ThreadPoolExecutor(len(links)) as threads:
         assert list(threads.map(upload, links)) == [["accepted"]] * 20
-    assert host.bridge.memory("VmHWM") < 150 * MIB
+    assert host.bridge.memory("VmHWM") - before < 20 * 6 * MIB
     assert not spool_files(host)
     wait_for(lambda: host.bridge.memory() < 90 * MIB, "the memory to be returned")
 

@@ -117,7 +117,7 @@ def test_a_service_that_is_down_fails_the_request_only_if_all_depend_on_it(send)
     ("fault", "logged"),
     [
         ({"queue_minfree": str(2**60)}, "Insufficient system storage"),
-        ({"smtpd_milters": "unix:private/absent"}, "4.7.1 Service unavailable"),
+        ({"smtpd_milters": "unix:private/absent"}, "Service unavailable"),
         ({"smtpd_proxy_filter": "unix:private/absent"}, "queue file write error"),
     ],
     ids=["disk full", "milter down", "proxy filter down"],

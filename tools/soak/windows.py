@@ -134,8 +134,12 @@ def _suspect(message, recipient, first, second, witnesses):
     if first.key or second.key:
         posted, relayed = (first, second) if first.key else (second, first)
         return relayed.handovers and _posted_too(message, recipient, posted, relayed, witnesses)
-    if bool(first.handovers) != bool(second.handovers):
-        return None
+    if bool(first.handovers) != bool(second.handovers):  # the domain has since lost its route
+        handover = (first.handovers or second.handovers)[0]
+        logged = (recipient, handover.id) in witnesses.handed_over
+        if logged or witnesses.ledger_lost(handover.at, second.written):
+            return None
+        return _unrecorded(handover, f"handed to SMTP as {handover.id}, and sent too", witnesses)
     for one, other in zip(first.handovers, second.handovers, strict=False):
         if one != other:
             sign = f"handed to SMTP as {one.id} and {other.id}"

@@ -139,3 +139,9 @@ def test_a_cut_long_before_the_queueing_counts_only_if_dns_kept_the_request_wait
     assert window(posted, later(second), [cut, slow_dns]) == UNKNOWN_OUTCOME
     assert window(posted, later(second), [cut]) is None
     assert window(posted, later(second), [slow_dns]) is None
+
+
+def test_a_lost_ledger_does_not_excuse_a_handover_that_postfix_never_heard_of():
+    assert window(HANDED, later(RELAYED), [faults.MILTER], handed_over={}) == UNRECORDED
+    assert window(HANDED, later(RELAYED), [faults.MILTER]) is None
+    assert window(HANDED, later(RELAYED), [faults.MILTER, faults.LEDGER], handed_over={}) is None

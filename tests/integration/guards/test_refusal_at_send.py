@@ -10,7 +10,7 @@ import pytest
 
 from tests.lab import OUTSIDE, answers, compose, filters, new_tag, wait_for
 from tests.lab.sasl import add_login, send_logged_in
-from tests.lab.scene import MILTER, TRANSPORT
+from tests.lab.scene import FALLBACK, MILTER, TRANSPORT
 
 UNKNOWN = answers.each("rejected", "recipient_not_found")
 NO_RECEIVED = "regexp:{{/^Received:/ IGNORE}}"
@@ -176,6 +176,17 @@ def test_a_proxy_filter_passes_the_refusal_on(scene, host, peer, scanner):
         host.wait_for_border()
         assert_refused_at_send(scene, lambda: host.send(f"nobody@{peer}"))
         assert scene.only_copy(host.send(f"bob@{peer}")).fields("X-Scanned") == ["yes"]
+
+
+@pytest.mark.parametrize("proxy", ["", "127.0.0.1:10024"])
+def test_the_mark_keeps_a_strangers_mail_from_direct_delivery(scene, host, peer, scanner, proxy):
+    """This stranger may relay, so that only the mark stands in the way."""
+    relaying = f"permit_mynetworks, check_client_access inline:{{{OUTSIDE}=OK}}, reject"
+    services = [filters.REINJECTION] if proxy else []
+    with scene.changed(*services, smtpd_proxy_filter=proxy, smtpd_relay_restrictions=relaying):
+        host.wait_for_border()
+        assert scene.way(f"bob@{peer}") == MILTER
+        assert scene.way(f"bob@{peer}", source=OUTSIDE) == FALLBACK
 
 
 def test_a_content_filter_is_not_kept_waiting(scene, host, peer, scanner):

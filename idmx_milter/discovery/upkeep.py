@@ -49,6 +49,7 @@ class Upkeep:
         self._table = table
         self._has_unfinished = has_unfinished
         self._reviewed: tuple[PostfixSnapshot, Config] | None = None
+        self._refreshing: dict[Domain, asyncio.Task[None]] = {}
         self._named_at = 0.0
         self._reconciled: tuple[int, int] | None = None  # the hour and the database's generation
         self._clock = time.time()
@@ -75,7 +76,7 @@ class Upkeep:
 
     async def refresh(self) -> None:
         """Returns when nothing is left to do. A slow domain holds up no other meanwhile."""
-        running: dict[Domain, asyncio.Task[None]] = {}
+        running = self._refreshing  # it outlives a round that fails
         while True:
             due = self._routes(
                 "refresh_at <= ? ORDER BY refresh_at LIMIT ?", time.time(), 2 * _AT_ONCE

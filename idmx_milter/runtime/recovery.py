@@ -109,8 +109,8 @@ class RecoveringDatabase(RestoringDatabase):
         self._check_at = 0.0
         self._replacements = Replacements(path, path.parent)
         try:
-            if path.exists() and not path.stat().st_size:
-                raise DamagedDatabase("it is empty")
+            if path.exists() and (found := damage_in(path)):
+                raise DamagedDatabase(found)
             super().__init__(path, migrations)
         except DamagedDatabase as damage:
             self._set_aside(str(damage).removeprefix(f"{path}: "))

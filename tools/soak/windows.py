@@ -12,7 +12,7 @@ from tools.soak.scene import LEGACY, SLOW_ANSWER
 UNRECORDED = 'a kill between "queued" and our record'
 UNKNOWN_OUTCOME = "a fallback after an unknown outcome"
 UNSEEN_250 = "a client that never saw its 250"
-LEDGER_LOST = "the ledger lost while a request was in doubt"
+LEDGER_LOST = "the ledger lost before Postfix had heard a result"
 POSTFIX_ALONE = "Postfix stopped in a step that is not ours"
 
 # How long before and after a copy was queued a fault may have struck. Dates count whole seconds.
@@ -136,10 +136,12 @@ def _suspect(message, recipient, first, second, witnesses):
         return relayed.handovers and _posted_too(message, recipient, posted, relayed, witnesses)
     if bool(first.handovers) != bool(second.handovers):  # the domain has since lost its route
         handover = (first.handovers or second.handovers)[0]
-        logged = (recipient, handover.id) in witnesses.handed_over
-        if logged or witnesses.ledger_lost(handover.at, second.written):
+        if (recipient, handover.id) in witnesses.handed_over:
             return None
-        return _unrecorded(handover, f"handed to SMTP as {handover.id}, and sent too", witnesses)
+        sign = f"handed to SMTP as {handover.id}, and sent too"
+        if lost := witnesses.ledger_lost(handover.at, second.written):
+            return LEDGER_LOST, sign, lost
+        return _unrecorded(handover, sign, witnesses)
     for one, other in zip(first.handovers, second.handovers, strict=False):
         if one != other:
             sign = f"handed to SMTP as {one.id} and {other.id}"

@@ -65,7 +65,7 @@ class Runner:
         try:
             entry.apply(events.Brought(names, mail.identity.queue_id, time.time()))
             if not all(entry.delivery.recipients[name].final for name in names):
-                await self._advance(entry, mail, addresses)
+                await self._advance(entry, mail, addresses, awaited)
             report = Report({name: entry.delivery.recipients[name] for name in names}, entry)
             await self._save(entry, report)
             if mail.queued and awaited():
@@ -85,7 +85,9 @@ class Runner:
             self._apply_report(mail, report.entry, {n: report.recipients[n] for n in names})
             self._ledger.save_soon(report.entry)
 
-    async def _advance(self, entry: Entry, mail: Mail, addresses: Sequence[Address]) -> None:
+    async def _advance(
+        self, entry: Entry, mail: Mail, addresses: Sequence[Address], awaited: Callable[[], bool]
+    ) -> None:
         situation = await self._situations.of(entry.delivery, mail, addresses)
         names = [address.name for address in addresses]
         if due := _decide(entry, names, situation):
@@ -95,7 +97,8 @@ class Runner:
             else:
                 await self._poster.attempt(entry, mail, due, situation.decision, signer)
                 _decide(entry, due, situation)  # it may have been the last attempt
-        if mail.queued and not situation.facts.rerouted:
+        # Should Postfix not hear of the hand-over, only the ledger would prevent a second copy.
+        if mail.queued and awaited() and not situation.facts.rerouted:
             states = entry.delivery.recipients
             if leaving := [a for a in addresses if states[a.name].state is State.TO_SMTP]:
                 await self._hand_over(entry, mail, leaving, situation)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sqlite3
 from collections.abc import Callable, Iterable
 
 from idmx_milter.outbound.message.mail import domain_of
@@ -60,8 +61,7 @@ class AliasPrefetch:
         addresses, self._waiting, postfix = self._waiting, set(), self._postfix
         try:
             forwards = await ask_tables(lambda: forwards_of(addresses, postfix))
-        except (PostfixError, OSError) as error:
+            for domain in set(filter(None, map(domain_of, forwards))) - postfix.local_domains:
+                self._look_up(domain)
+        except (PostfixError, OSError, sqlite3.Error) as error:
             log.warning("aliases cannot be followed: %s", error)
-            return
-        for domain in set(filter(None, map(domain_of, forwards))) - postfix.local_domains:
-            self._look_up(domain)

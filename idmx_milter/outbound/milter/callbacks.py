@@ -4,8 +4,8 @@ import asyncio
 import concurrent.futures
 import functools
 import logging
+import sqlite3
 import threading
-import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,15 +106,13 @@ class Milter:
         threading.Thread(target=serve, name="libmilter", daemon=True).start()
 
     def _wait(self, client: _SmtpClient, work: Coroutine[Any, Any, T], timeout: float) -> T:
-        began = time.monotonic()
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
-            return future.result(timeout)
+            with self._allowances.waiting(client.name, timeout):
+                return future.result(timeout)
         except concurrent.futures.TimeoutError:
             future.cancel()
             raise TimeoutError(f"no result in {timeout} s") from None
-        finally:
-            self._allowances.charge(client.name, began)
 
     def _connect(self, context: Context, _name: str, _family: int, address: object) -> int:
         client, port = address[:2] if isinstance(address, tuple) else ("", -1)
@@ -226,7 +224,7 @@ def _guarded(callback: Callable[..., int], silent: bool) -> Callable[..., int]:
         try:
             return callback(context, *arguments)
         except Exception as error:
-            expected = isinstance(error, OSError | OperatorError)
+            expected = isinstance(error, OSError | OperatorError | sqlite3.Error)
             log.warning("leaving a message to the queue: %s", error, exc_info=not expected)
             _let_go(context)
             return int(milter.NOREPLY if silent else milter.ACCEPT)

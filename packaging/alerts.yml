@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is down, so IDMX mail waits. Run 'postfix-idmx doctor'."
 
+      - alert: IdmxWiringBroken
+        expr: idmx_wiring_fault == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Postfix's wiring for IDMX is incomplete ({{ $labels.part }}). Run 'postfix-idmx doctor'."
+
       - alert: IdmxLocalErrors
         expr: increase(idmx_local_errors_total[10m]) > 0
         labels: {severity: critical}
@@ -40,7 +47,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} deliveries are held. 'postfix-idmx status' tells why."
+          summary: "{{ $value }} IDMX deliveries are queued. 'postfix-idmx status' tells why."
 
       - alert: IdmxFallsBack
         expr: >

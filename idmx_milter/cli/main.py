@@ -18,6 +18,7 @@ COMMANDS = {
     "setup": "wire into Postfix, make missing keys, print the DNS records",
     "doctor": "check everything, and say how to mend what is wrong",
     "status": "show routes, pins, held deliveries and counts",
+    "send": "submit a test message, and tell what becomes of it",
     "discover": "look a domain up now, update its route, explain the decision",
     "key": "make, rotate and show signing keys",
     "probe": "check any IDMX receiver against the draft",

@@ -1,19 +1,25 @@
-"""Show routes and pins, held deliveries with their next step, and the counts of 30 days."""
+"""Show routes, queued IDMX mail with its next step, and the counts of 30 days.
+
+The counts tell how mail left, why some went by SMTP, how each domain fared, and
+what was received.
+"""
 
 import argparse
 import contextlib
 import json
 import sqlite3
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from idmx_milter.cli.output import columns, moment
+from idmx_milter.cli import statistics
+from idmx_milter.cli.output import SHOWN, moment, section
 from idmx_milter.config.load import load_config
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
+from idmx_milter.inbound.counts import read_counts
 from idmx_milter.outbound import tallies
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.state import Delivery, Recipient, State
@@ -26,7 +32,6 @@ EXAMPLES = """\
   postfix-idmx status --json | jq '.held[].queue_id'
 """
 
-_SHOWN = 50
 _STEPS = {Step.ATTEMPT: "retry", Step.FALL_BACK: "fall back to SMTP", Step.GIVE_UP: "bounce"}
 _AFTER = {
     State.ACCEPTED: "tell Postfix it was delivered",
@@ -44,15 +49,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config)
     report: dict[str, Any] = {"mode": config.outbound.rollout.mode, "routes": [], "held": []}
-    counted = tallies.Tally()
+    tally, unread = tallies.Tally(), 0
     for connection in _opened(store.store_path(config), store.MIGRATIONS):
         report["routes"] = _routes(connection, config)
     for connection in _opened(schema.ledger_path(config), schema.MIGRATIONS):
-        schedule = config.outbound.schedule
-        report["held"] = [row for d in schema.unfinished(connection) for row in _held(d, schedule)]
-        counted = tallies.read(connection)
-    report |= _counts(counted)
-    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_describe(report)))
+        shown = list(islice(schema.unfinished(connection), None if arguments.json else SHOWN))
+        report["held"] = [row for d in shown for row in _held(d, config.outbound.schedule)]
+        unread = max(0, schema.count_unfinished(connection) - len(shown))
+        tally = tallies.read(connection)
+    report |= statistics.of_sending(tally)
+    if config.inbound:
+        report["inbound"] = statistics.of_receiving(read_counts(config.inbound_dir))
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        sending = _describe(report, unread) if config.signing else ["Sending is not set up."]
+        print("\n".join([*sending, *statistics.describe_receiving(report)]))
     return 0
 
 
@@ -102,21 +114,7 @@ def _next(recipient: Recipient, schedule: Schedule, in_doubt: bool) -> tuple[str
     return _STEPS[step], recipient.due
 
 
-def _counts(tally: tallies.Tally) -> dict[str, Any]:
-    paths, observed = Counter[str](), Counter[str]()
-    for (path, domain), recipients in tally.paths.items():
-        paths[path] += recipients
-        if path == "observed":
-            observed[domain] += recipients
-    counts = {
-        "idmx": paths["direct"] + paths["transport"],
-        "idmx_direct": paths["direct"],
-        **{path: paths[path] for path in ("rejected", "fallback", "smtp")},
-    }
-    return {"recipients": counts, "observed": dict(observed.most_common())}
-
-
-def _describe(report: dict[str, Any]) -> Iterator[str]:
+def _describe(report: dict[str, Any], unread: int) -> Iterator[str]:
     yield f"Sending is {report['mode']}."
     routes = [
         [
@@ -127,7 +125,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
         ]
         for r in report["routes"]
     ]
-    yield from _section("Routes", ["DOMAIN", "ROUTE", "PINNED UNTIL", "WHY"], routes)
+    yield from section("Routes", ["DOMAIN", "ROUTE", "PINNED UNTIL", "WHY"], routes)
     held = [
         [
             *(row["queue_id"] or "?", row["recipient"], str(row["attempts"])),
@@ -137,26 +135,5 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
         for row in report["held"]
     ]
     heads = ["QUEUE ID", "RECIPIENT", "TRIES", "NEXT STEP", "LAST ANSWER"]
-    yield from _section("Held deliveries", heads, held)
-    counts = report["recipients"]
-    labels = {
-        "idmx": f"delivered over IDMX ({counts['idmx_direct']} while the author waited)",
-        "rejected": "refused or expired over IDMX",
-        "fallback": "fell back to SMTP",
-        "smtp": "submitted for SMTP",
-    }
-    total = sum(counts[path] for path in labels)
-    shares = [
-        [str(counts[p]), f"{counts[p] / total:.0%}", label] for p, label in labels.items() if total
-    ]
-    yield from _section("Recipients in the last 30 days", ["COUNT", "SHARE", "PATH"], shares)
-    if seen := [[domain, str(count)] for domain, count in report["observed"].items()]:
-        yield from _section("Would have gone over IDMX", ["DOMAIN", "RECIPIENTS"], seen)
-
-
-def _section(title: str, heads: list[str], rows: list[list[str]]) -> Iterator[str]:
-    yield f"\n{title}:" + ("" if rows else " none")
-    if rows:
-        yield from columns([heads, *rows[:_SHOWN]])
-    if len(rows) > _SHOWN:
-        yield f"  and {len(rows) - _SHOWN} more; --json prints all"
+    yield from section("Queued for IDMX", heads, held, unread)
+    yield from statistics.describe_sending(report)

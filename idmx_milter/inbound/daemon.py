@@ -108,6 +108,7 @@ class Bridge:
         chores.every(CHORE_INTERVAL, "connections", lambda: self.connections.thin(self._inbound))
         chores.every(CHORE_INTERVAL, "the lock", lock.keep)
         during_drain.every(CHORE_INTERVAL, "store", self._maintain_store)
+        during_drain.every(0, "counts and metrics", report.ReportUpkeep(self.config).run)
         await daemon.serve(self._reload)
         chores.cancel()
         await self._drain()

@@ -1,5 +1,7 @@
 """The bridge's log lines and metrics. No label holds anything that a sender chose."""
 
+import asyncio
+import collections
 import logging
 import math
 import time
@@ -7,9 +9,15 @@ from collections.abc import Mapping
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from idmx_milter.config.model import Config
+from idmx_milter.inbound.counts import DailyCounts
+from idmx_milter.inbound.inject.choice import postfix_problem
 from idmx_milter.inbound.inject.injection import verdict
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.inbound.request import HttpRequest
+from idmx_milter.inbound.stamp import stamp
+from idmx_milter.postfix import names, wiring_faults
+from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.smtp_client import Reply
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.results import Status
@@ -87,6 +95,43 @@ def refusal(request: HttpRequest, refused: Refusal) -> None:
         refused.status,
         refused.code,
         refused.cause or refused.detail,
+    )
+
+
+class ReportUpkeep:
+    """Keeps up what no request does: the saved counts, and the metric for the wiring."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._counts = DailyCounts(config.inbound_dir, _totals)
+        self._checked: object = None
+
+    async def run(self) -> None:
+        """One round of a chore. It takes its own pause."""
+        await self._counts.keep()
+        directory = self._config.postfix_dir
+        if (current := stamp(directory / "main.cf", directory / "master.cf")) != self._checked:
+            wiring_faults.publish({"bridge": await asyncio.to_thread(self._wiring_fault)})
+            self._checked = current
+
+    def _wiring_fault(self) -> str | None:
+        assert self._config.inbound
+        settings = Postfix(self._config.postfix_dir).settings()
+        lost = wiring_faults.lost_services(self._config.postfix_dir, settings)
+        ours = (name for name in lost if name.startswith(names.INBOUND_SMTPD))
+        return postfix_problem(self._config.inbound, settings) or next(ours, None)
+
+
+def _totals() -> collections.Counter[str]:
+    return collections.Counter(
+        {
+            f"{kind} {label}": int(sample.value)
+            for kind, counter in (("requests", _REQUESTS), ("recipients", _RECIPIENTS))
+            for metric in counter.collect()
+            for sample in metric.samples
+            for label in sample.labels.values()
+            if sample.name.endswith("_total")
+        }
     )
 
 

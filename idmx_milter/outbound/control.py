@@ -33,16 +33,22 @@ async def serve_control(directory: Path, explain: Explain) -> asyncio.Server:
     return await asyncio.start_unix_server(answer, directory / _SOCKET)
 
 
-def ask_daemon(directory: Path, domain: Domain, drop_pin: bool) -> dict[str, Any] | None:
+def ask_daemon(
+    directory: Path, domain: Domain, drop_pin: bool, timeout: float = _TIMEOUT
+) -> dict[str, Any] | None:
     """None if no daemon is listening."""
     with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as replies:
-        link.settimeout(_TIMEOUT)
+        link.settimeout(timeout)
         try:
             link.connect(str(directory / _SOCKET))
         except (FileNotFoundError, ConnectionRefusedError):
             return None
         link.sendall(json.dumps([domain, drop_pin]).encode() + b"\n")
-        reply: dict[str, Any] = json.loads(replies.readline() or '{"error": "the milter stopped"}')
+        try:
+            line = replies.readline()
+        except TimeoutError:
+            raise OperatorError(f"{domain}: the lookup took more than {timeout:g} s") from None
+    reply: dict[str, Any] = json.loads(line or '{"error": "the milter stopped"}')
     if "error" in reply:
         raise OperatorError(f"{domain}: {reply['error']}")
     return reply

@@ -48,6 +48,7 @@ from idmx_milter.outbound.queue_sync import QueueSync
 from idmx_milter.outbound.retries import RetryScheduler
 from idmx_milter.outbound.signers import Signers, load_signers
 from idmx_milter.outbound.trust import Trust
+from idmx_milter.outbound.wiring_watch import WiringWatch
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.routing_cache import PostfixRouting
@@ -220,6 +221,7 @@ class _Sender:
         chores.every(0.2, "saving results", self._ledger.flush)
         chores.every(0.1, "slow deliveries", self._dispatcher.release_overdue)
         chores.every(1, "the counts", self._counts.flush)
+        chores.every(1, "the wiring", WiringWatch(self._live, self._watcher).check)
         chores.every(15, "counting routes", self._count_routes)
         return chores
 

@@ -11,10 +11,17 @@ from idmx_milter.postfix.sender_routes import (
     needing_clones,
     route_without_tables,
 )
+from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.snapshot import DOMAIN_LISTS, PostfixSnapshot
 
 REQUIRE_TLS_FIELD = "Require-TLS-ESMTP"
 _RUN_SETUP = "; run 'postfix-idmx setup'"
+_SERVICES = (
+    names.TRANSPORT,
+    names.FALLBACK_SMTPD,
+    names.FALLBACK_CLEANUP,
+    names.FALLBACK_TRANSPORT,
+)
 
 
 @functools.lru_cache(1)
@@ -28,8 +35,16 @@ def fallback_asks_us(postfix: PostfixSnapshot) -> bool:
     return f"unix:{names.FALLBACK_POLICY_SOCKET}" in smtpd.items("smtpd_data_restrictions")
 
 
+def lacking_services(settings: Settings) -> list[str]:
+    """Those without which routed mail, or mail that falls back, would stay in the queue."""
+    return [name for name in _SERVICES if settings.service(name) is None]
+
+
 def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:
     settings = postfix.routing
+    if any(map(is_our_table, settings.items("transport_maps"))):
+        for name in lacking_services(settings):
+            yield f"master.cf lacks the service {name}{_RUN_SETUP}"
     by_sender = has_sender_tables(settings)
     if "transport_maps" in settings.items("parent_domain_matches_subdomains"):
         yield "with transport_maps in parent_domain_matches_subdomains, routes catch subdomains"

@@ -28,7 +28,7 @@ def key_used(sender, receiver, address="alice@a.test"):
 
 
 def test_status_shows_routes_held_mail_and_shares(lab, sender, mx):
-    assert "Held deliveries: none" in sender.cli("status").stdout
+    assert "Queued for IDMX: none" in sender.cli("status").stdout
     lab.receiver("good.test", capabilities=answers.capabilities(discovery_pin_max_age=3600))
     lab.receiver("full.test", answers.each("deferred", "mailbox_full", "over\nquota"))
     lab.receiver("newer.test", capabilities=answers.capabilities(versions=["v2"]), mx=mx)

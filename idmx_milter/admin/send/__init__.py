@@ -1,0 +1,1 @@
+"""`send`: submits a test message and follows it."""

@@ -1,0 +1,76 @@
+"""Which parts of our wiring are missing, as after a mail stack has rewritten Postfix's files."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from prometheus_client import Gauge
+
+from idmx_milter.postfix import border_rule, files, names
+from idmx_milter.postfix.border import Border
+from idmx_milter.postfix.conflicts import conflict_in, lacking_services
+from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.protocol.domain import Domain
+
+WIRING_FAULTS = Gauge("idmx_wiring_fault", "1 while this part of the wiring is wrong", ["part"])
+
+_MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
+
+
+def sending_faults(postfix: PostfixSnapshot, domains: Collection[Domain]) -> dict[str, str | None]:
+    """For each part, the first thing wrong with it. `domains` are those we sign for. Blocks."""
+    settings, directory = postfix.settings, postfix.postfix.config_dir
+    routed = any(map(names.is_our_table, postfix.routing.items("transport_maps")))
+    lacking = [*lacking_services(settings), *lost_services(directory, settings)]
+    parameter = next(_lost_parameters(directory), None)
+    return {
+        "routes": conflict_in(postfix) if routed else "transport_maps lacks our table",
+        "services": f"master.cf lacks the service {lacking[0]}" if lacking else None,
+        "milter": next(_without_milter(settings), None),
+        "border": next(_border_faults(postfix, domains), None),
+        "settings": parameter and f"main.cf lacks {parameter}",
+    }
+
+
+def publish(faults: Mapping[str, str | None]) -> None:
+    for part, fault in faults.items():
+        WIRING_FAULTS.labels(part).set(fault is not None)
+
+
+def lost_services(config_dir: Path, settings: Settings) -> list[str]:
+    present = {service.name for service in settings.services}
+    return [name for name in _written_by_setup(config_dir, "options") if name not in present]
+
+
+def _lost_parameters(config_dir: Path) -> Iterator[str]:
+    present = files.parameters(files.read(config_dir / "main.cf"))
+    return (name for name in _written_by_setup(config_dir, "main") if name not in present)
+
+
+def _written_by_setup(config_dir: Path, kind: str) -> list[str]:
+    """Nothing if Postfix was wired by hand. `doctor` reports a record that is damaged."""
+    try:
+        return list(json.loads((config_dir / "idmx-setup.json").read_text())[kind])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _without_milter(settings: Settings) -> Iterator[str]:
+    lists = [(name, name, settings) for name in _MILTER_LISTS]
+    lists += [
+        (f"{name} of the service {service.key}", name, settings.seen_by(service))
+        for service in settings.services
+        for name in _MILTER_LISTS
+        if service.options.get(name) and not names.is_our_service(service)
+    ]
+    for where, name, seen in lists:
+        if not any(map(names.is_our_milter, seen.items(name))):
+            yield f"{where} lacks our milter"
+
+
+def _border_faults(postfix: PostfixSnapshot, domains: Collection[Domain]) -> Iterator[str]:
+    border = Border(postfix)
+    yield from (gap.cause for gap in border.gaps)
+    for domain in sorted(set(domains) - border.covered(domains)):
+        yield f"{border_rule.DOMAINS} lacks {domain}"

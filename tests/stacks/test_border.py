@@ -30,3 +30,12 @@ def test_a_stranger_with_our_sender_is_marked_or_refused(stack):
     except (smtplib.SMTPResponseException, smtplib.SMTPRecipientsRefused) as error:
         outcome = refusal(error)[0] // 100
     assert outcome in (["yes"], 5)
+
+
+@pytest.mark.profiles("docker-mailserver")
+def test_a_session_that_the_filter_keeps_open_does_not_delay_signing(lab, profile):
+    stack = lab.stack(profile, "busy.test")
+    lab.outside.wait_for_mail(stack.send("zoe@outside.test"))
+    stack.switch_on()
+    stack.wait_for_border()
+    assert "nothing is signed" not in stack.cli("doctor", check=False).stdout

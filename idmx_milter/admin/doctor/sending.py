@@ -72,7 +72,7 @@ def _lifetimes(subject: Subject) -> Iterator[Finding]:
 
 
 def _queue_access(subject: Subject) -> Iterator[Finding]:
-    if not subject.postfix.is_running() and os.geteuid() == 0:
+    if os.geteuid() == 0 and not subject.postfix.is_running():  # Postfix logs others as fatal
         return
     if not (listable := can_list(subject.settings)):
         yield note(

@@ -141,7 +141,9 @@ def test_a_cut_long_before_the_queueing_counts_only_if_dns_kept_the_request_wait
     assert window(posted, later(second), [slow_dns]) is None
 
 
-def test_a_lost_ledger_does_not_excuse_a_handover_that_postfix_never_heard_of():
+def test_a_lost_ledger_excuses_only_a_handover_that_postfix_never_heard_of():
     assert window(HANDED, later(RELAYED), [faults.MILTER], handed_over={}) == UNRECORDED
     assert window(HANDED, later(RELAYED), [faults.MILTER]) is None
-    assert window(HANDED, later(RELAYED), [faults.MILTER, faults.LEDGER], handed_over={}) is None
+    copies = HANDED, later(RELAYED)
+    assert window(*copies, [faults.LEDGER], handed_over={}) == LEDGER_LOST
+    assert window(*copies, [faults.LEDGER]) is None

@@ -10,6 +10,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from idmx_milter.inbound.counts import read_counts
 from idmx_milter.outbound import tallies
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.state import Delivery, Recipient, State
+from idmx_milter.outbound.unsigned import unsigned_domains
 from idmx_milter.protocol.schedule import Schedule, Step, next_step
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.database import open_read_only
@@ -58,6 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         unread = max(0, schema.count_unfinished(connection) - len(shown))
         tally = tallies.read(connection)
     report |= statistics.of_sending(tally)
+    report["unsigned"] = [asdict(row) for row in unsigned_domains(config.outbound_dir)]
     if config.inbound:
         report["inbound"] = statistics.of_receiving(read_counts(config.inbound_dir))
     if arguments.json:
@@ -136,4 +139,7 @@ def _describe(report: dict[str, Any], unread: int) -> Iterator[str]:
     ]
     heads = ["QUEUE ID", "RECIPIENT", "TRIES", "NEXT STEP", "LAST ANSWER"]
     yield from section("Queued for IDMX", heads, held, unread)
+    if unsigned := [[r["domain"], moment(r["seen_at"]), r["reason"]] for r in report["unsigned"]]:
+        title = "Sender domains without a published key, in the last 7 days"
+        yield from section(title, ["DOMAIN", "SEEN", "WHY"], unsigned)
     yield from statistics.describe_sending(report)

@@ -8,7 +8,6 @@ import tomllib
 
 import pytest
 
-from idmx_milter.outbound.unsigned import unsigned_domains
 from tests.lab import OUTSIDE, wait_for
 from tests.lab.namespace import run
 from tests.lab.scene import FALLBACK, SMTP, Scene
@@ -75,7 +74,7 @@ def signer_for(scene, domain):
 
 
 def unsigned(scene):
-    return [row.domain for row in unsigned_domains(scene.host.state_dir / "outbound")]
+    return [row["domain"] for row in scene.host.cli_json("status")["unsigned"]]
 
 
 def test_setup_proposes_the_wildcard_and_prints_what_it_can_list(scene):
@@ -111,7 +110,7 @@ def test_a_domain_in_the_database_needs_only_its_record(scene):
     assert "new.test" not in unsigned(scene)
 
     assert signer_for(scene, "new.test") is None
-    assert "new.test" in unsigned(scene)
+    assert re.search(r"\n  new.test .* no IDMX key record", scene.host.cli("status").stdout)
     [key] = scene.host.cli_json("key", "show", "new.test")["keys"]
     assert (key["name"], key["published"]) == ("s1._idmxkey.new.test", False)
     publish_alias(scene, "new.test")

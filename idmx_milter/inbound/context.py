@@ -1,6 +1,7 @@
 """All that follows from config.toml and Postfix's settings. A change makes a new one."""
 
 from idmx_milter.config.model import Config, Inbound, Limits
+from idmx_milter.inbound.authserv import authserv_ids
 from idmx_milter.inbound.inject.choice import HEADROOM, make_injector, size_limit
 from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.postfix.settings import Settings
@@ -14,8 +15,7 @@ class BridgeContext:
         self.inbound = inbound
         self.spool_directory = config.inbound_dir
         self.injector = make_injector(config, inbound, settings, keeper)
-        hosts = (authority.partition(":")[0] for authority in inbound.hostnames)
-        self.authserv_ids = frozenset([*hosts, settings["myhostname"].lower()])
+        self.authserv_ids = {*authserv_ids(inbound, settings), settings["myhostname"].lower()}
         self.capabilities = Capabilities(
             max_message_size=largest_body(inbound.limits, settings),
             max_recipients=inbound.limits.max_recipients,

@@ -35,7 +35,13 @@ class TraceStyle:
     # Filters read `([address])` as the last hop. Where Postfix's own field follows, ours must
     # not compete with it: rspamd does not know that "with IDMX" means TLS.
     is_last_hop: bool
+    myhostname: str
     secret: str = ""  # tells a header check that the result is the true one
+
+
+def authserv_id(host: str, myhostname: str) -> str:
+    """The name on our results. Never Postfix's own, as amavis removes results that bear it."""
+    return f"idmx.{host}" if host == myhostname.lower() else host
 
 
 def trace_headers(
@@ -47,7 +53,7 @@ def trace_headers(
     return (
         f"Received: from {key_id.domain} ({client}) by {host}"
         f" with IDMX id {idempotency_key}; {date}\r\n"
-        f"Authentication-Results: {host}; idmx=pass"
+        f"Authentication-Results: {authserv_id(host, style.myhostname)}; idmx=pass"
         f" header.d={key_id.domain} header.s={key_id.selector}{proof}\r\n"
     ).encode()
 

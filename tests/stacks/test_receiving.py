@@ -39,7 +39,7 @@ class Stranger:
         else:
             self.address = stack.lab.new_address()
             stack.lab.dns.set(name, "A", self.address)
-        self.name = name
+        self.name, self.authority = name, stack.idmx_host
 
     def try_once(self, to=None, body=b"Hello.\r\n", headers=b""):
         self.tag = new_tag()
@@ -73,7 +73,8 @@ class BySmtp(Stranger):
 
 class ByIdmx(Stranger):
     def offer(self, to, message):
-        post = self.signer.post(self.stack, [to], self.sender, message)
+        headers = {":authority": self.authority}
+        post = self.signer.post(self.stack, [to], self.sender, message, headers=headers)
         response = self.signer.send(self.stack, post, source=self.address)
         if response.status == 429:
             return LIMITED
@@ -171,3 +172,29 @@ def test_the_true_result_reaches_the_mailbox(stack, signer):
     assert stranger.persist() == DELIVERED
     results = stack.mail(stranger.tag)[0].fields("Authentication-Results")
     assert results.count(f"{stack.idmx_host}; idmx=pass header.d={DOMAIN} header.s=s1") == 1
+
+
+@pytest.mark.profiles("iredmail", "modoboa")
+def test_a_bridge_under_postfixs_name_keeps_its_result_past_amavis(stack, signer):
+    """`setup --receive` chooses that name, and amavis removes the results that bear it."""
+
+    def serve(*hostnames):
+        assert stack.configure(inbound={"hostnames": list(hostnames)})
+        stack.cli("setup")
+
+    true = f"idmx.{stack.hostname}; idmx=pass header.d={DOMAIN} header.s=s1"
+    forged = "".join(
+        f"Authentication-Results: {name}; idmx=pass header.d=bank.test\r\n"
+        for name in (stack.hostname, f"idmx.{stack.hostname}")
+    )
+    serve(stack.idmx_host, stack.hostname)
+    try:
+        for way, expected in ((ByIdmx, [true]), (BySmtp, [])):
+            stranger = way(stack, signer(DOMAIN))
+            stranger.authority = stack.hostname
+            assert stranger.persist(headers=forged.encode()) == DELIVERED
+            results = stack.mail(stranger.tag)[0].fields("Authentication-Results")
+            assert [result for result in results if "idmx=" in result] == expected
+        assert "can forge" not in stack.cli("doctor", check=False).stdout
+    finally:
+        serve(stack.idmx_host)

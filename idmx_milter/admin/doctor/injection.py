@@ -16,6 +16,7 @@ from idmx_milter.admin.doctor.finding import (
 )
 from idmx_milter.admin.wiring import editor, forged_results
 from idmx_milter.admin.wiring.receiving import public_smtpd
+from idmx_milter.inbound.authserv import authserv_ids
 from idmx_milter.inbound.inject.choice import postfix_problem
 from idmx_milter.inbound.inject.clients import STAND_IN, Client
 from idmx_milter.inbound.inject.entrance import entrance, entrance_problem
@@ -65,7 +66,7 @@ def _forgeries(subject: Subject) -> Iterator[Finding]:
     assert inbound
     forged = {
         f"Authentication-Results: {host}; idmx=pass": host
-        for host in (authority.partition(":")[0] for authority in inbound.hostnames)
+        for host in authserv_ids(inbound, settings)
     }
     tables = settings.items(forged_results.TABLE)
     known = subject.postfix.lookup(tables, forged, settings.queue_directory)

@@ -9,6 +9,7 @@ share one. There the bridge adds a secret to its field, which the check takes of
 from collections.abc import Mapping, Sequence
 
 from idmx_milter.config.model import Inbound
+from idmx_milter.inbound.authserv import authserv_ids
 from idmx_milter.postfix import border_rule, names
 from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings, port_of
 from idmx_milter.postfix.syntax import Service, reference_to
@@ -117,12 +118,11 @@ def _takes_mail_back(service: Service, settings: Settings) -> bool:
 
 
 def _table(inbound: Inbound, settings: Settings, with_secret: bool) -> str:
-    hosts = {authority.partition(":")[0] for authority in inbound.hostnames}
-    own = "|".join(sorted(hosts - {settings["myhostname"].lower()}))
+    own = "|".join(authserv_ids(inbound, settings))
     true = f"/({_FIELD}.*)[[:space:]][(]${names.RESULTS_SECRET}[)]/ REPLACE $$1"
     rules = [
         *([true] if with_secret else []),
-        *([f"/{_BEFORE_NAME}({own}){_AFTER_NAME}/ STRIP"] if own else []),
+        f"/{_BEFORE_NAME}({own}){_AFTER_NAME}/ STRIP",
         # Other filters may report under this name before Postfix gets the message.
         f"/{_BEFORE_NAME}$myhostname{_AFTER_NAME}(.*[^a-z0-9._-])?idmx[^a-z0-9._-]/ STRIP",
         f'/{_FIELD}[[:space:]]*([(].*)?"[^";]*[\\\\]/ STRIP',  # a backslash hides the name

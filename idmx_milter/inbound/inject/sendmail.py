@@ -37,11 +37,11 @@ def sendmail_problem(settings: Settings) -> str | None:
 
 class SendmailInjector:
     relay = "sendmail"
-    trace_style = TraceStyle(is_last_hop=True)
 
     def __init__(
         self, smtpd: SmtpdInjector, postfix: Postfix, settings: Settings, directory: Path
     ) -> None:
+        self.trace_style = TraceStyle(is_last_hop=True, myhostname=settings["myhostname"])
         self._smtpd = smtpd
         # With -G, Postfix neither completes nor rewrites the headers as it does for local mail.
         self._command = [settings["sendmail_path"], "-C", str(postfix.config_dir), "-G", "-i"]

@@ -34,7 +34,7 @@ class SmtpdInjector:
         smtpd = settings.seen_by(settings.service(names.INBOUND_SMTPD))
         filtered = smtpd["smtpd_proxy_filter"] or smtpd["content_filter"]
         secret = smtpd[names.RESULTS_SECRET] if filtered else ""
-        self.trace_style = TraceStyle(is_last_hop=False, secret=secret)
+        self.trace_style = TraceStyle(is_last_hop=False, myhostname=settings["myhostname"], secret=secret)
         self._utf8 = smtpd.enabled("smtputf8_enable")
         self._rate_period = seconds(settings["anvil_rate_time_unit"], "s")
 

@@ -113,7 +113,7 @@ def run_rspamd(stack, port, signing):
     stack.programs.run("rspamd", "_rspamd", command, port, settings)
 
 
-def run_amavis(stack, more="", spam=True, signs=False):
+def run_amavis(stack, more="", spam=True, signs=False, verifies=False):
     """Port 10024 is for any mail and 10026 for users' mail. It returns both to 10025.
 
     SpamAssassin has one rule, for GTUBE. There is no virus scanner.
@@ -142,7 +142,7 @@ def run_amavis(stack, more="", spam=True, signs=False):
         $sa_configpath = $sa_siteconfigpath = '{home}/rules'; $sa_local_tests_only = 1;
         $sa_tag2_level_deflt = $sa_kill_level_deflt = 6.5;
         $final_spam_destiny = D_DISCARD;
-        $enable_dkim_verification = 0; $enable_dkim_signing = {int(signs)}; {keys}
+        $enable_dkim_verification = {int(verifies)}; $enable_dkim_signing = {int(signs)}; {keys}
         $interface_policy{{'10026'}} = 'USERS';
         $policy_bank{{'USERS'}} = {{originating => 1, smtpd_discard_ehlo_keywords => ['8BITMIME']}};
         {more}

@@ -181,7 +181,9 @@ class IRedMail(Stack):
 
     def run_programs(self):
         local = "$policy_bank{'MYNETS'} = {originating => 1}; @local_domains_maps = (1);"
-        filters.run_amavis(self, f"{local} $localhost_name = $myhostname;", signs=True)
+        filters.run_amavis(
+            self, f"{local} $localhost_name = $myhostname;", signs=True, verifies=True
+        )
         run_dovecot(self)
         self.programs.stand_in(stand_ins.policy_service, 7777, self._iredapd)
         self.programs.stand_in(stand_ins.policy_service, 12340)

@@ -128,7 +128,7 @@ class Modoboa(Stack):
         write_sql_tables(self, tables, _QUERIES)
 
     def run_programs(self):
-        filters.run_amavis(self)
+        filters.run_amavis(self, verifies=True)
         run_dovecot(self)
         filters.run_opendkim(self, "SubDomains yes")
         self.programs.stand_in(stand_ins.policy_service, 9999)

@@ -19,7 +19,9 @@ class RequestHead:
 
     def field(self, name: str) -> str:
         """The lines of one field, combined (§2.1); empty if it is absent."""
-        return ", ".join(line.strip(" \t") for line in self.fields.get(name, ()))
+        if len(lines := self.fields.get(name, ())) == 1:
+            return lines[0].strip(" \t")
+        return ", ".join(line.strip(" \t") for line in lines)
 
 
 class Components:
@@ -44,19 +46,22 @@ class Components:
 
     def _derived(self, name: str) -> str:
         request = self._request
-        target = request.path + (f"?{request.query}" if request.query else "")
-        values = {
-            "@method": request.method,
-            "@authority": request.authority,
-            "@path": request.path,
-            "@query": f"?{request.query}",
-            "@scheme": "https",
-            "@request-target": target,
-            "@target-uri": f"https://{request.authority}{target}",
-        }
-        if name not in values:
-            raise ValueError("it is not a component of a request")
-        return values[name]
+        match name:
+            case "@method":
+                return request.method
+            case "@authority":
+                return request.authority
+            case "@path":
+                return request.path
+            case "@query":
+                return f"?{request.query}"
+            case "@scheme":
+                return "https"
+            case "@request-target":
+                return request.path + (f"?{request.query}" if request.query else "")
+            case "@target-uri":
+                return f"https://{request.authority}{self._derived('@request-target')}"
+        raise ValueError("it is not a component of a request")
 
     @cached_property
     def _query(self) -> dict[str, list[str]]:

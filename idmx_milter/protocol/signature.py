@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,9 @@ COVERED = (
     "content-length",
     "idempotency-key",
 )
+# The two fields as senders write them. http_sf, which reads any other form, is much slower.
+_USUAL_DIGEST = re.compile(r"sha-256=:([A-Za-z0-9+/]{43}=):")
+_USUAL_SIGNATURE = re.compile(r"([a-z][a-z0-9]*)=:([A-Za-z0-9+/]{86}==):")
 
 
 class SignatureError(ValueError):
@@ -114,14 +118,25 @@ def read_claim(request: RequestHead, now: float) -> Claim:
         signed = _read_input(request.field("signature-input"))
         if (offset := abs(signed.created - int(now))) > MAX_CLOCK_SKEW:
             raise SignatureError(f"created is {offset} seconds off the clock here")
-        signatures = _dictionary("signature", request.field("signature"))
-        signature, _ = signatures.get(signed.label, (None, None))
-        if type(signature) is not bytes:
-            raise SignatureError("the Signature field has no byte sequence under that label")
+        signature = _read_signature(request.field("signature"), signed.label)
         base = _base(_component_lines(request, signed), signed.serialised)
-        return Claim(signed.key_id, parse_digest(request.field("content-digest")), base, signature)
+        return Claim(signed.key_id, _read_digest(request.field("content-digest")), base, signature)
     except ValueError as error:
         raise SignatureError(sanitize(str(error))) from None
+
+
+def _read_signature(field: str, label: str) -> bytes:
+    if (usual := _USUAL_SIGNATURE.fullmatch(field)) and usual[1] == label:
+        return base64.b64decode(usual[2])
+    signature, _ = _dictionary("signature", field).get(label, (None, None))
+    if type(signature) is not bytes:
+        raise SignatureError("the Signature field has no byte sequence under that label")
+    return signature
+
+
+def _read_digest(field: str) -> bytes:
+    usual = _USUAL_DIGEST.fullmatch(field)
+    return base64.b64decode(usual[1]) if usual else parse_digest(field)
 
 
 @functools.lru_cache(4)  # a busy sender repeats the field for a second, and it is costly to parse

@@ -1,13 +1,15 @@
 """One delivery, from its signature to the results (delivery §2 to §5)."""
 
-import contextlib
+import functools
 import hashlib
 import re
+import time
 from email.utils import formatdate
 
 from idmx_milter.inbound import report
 from idmx_milter.inbound.admission import Admission
 from idmx_milter.inbound.context import BridgeContext
+from idmx_milter.inbound.head_start import HeadStart
 from idmx_milter.inbound.inject.injection import ROUTED, Arrival, Unavailable, is_routed, verdict
 from idmx_milter.inbound.quota import Quota
 from idmx_milter.inbound.refusal import Code, Refusal
@@ -66,14 +68,28 @@ class Reception:
                 if earlier:
                     return await _replay(request, context, claim, length, earlier)
                 await self._admission.admit(request, domain, limits)
-                with (
-                    self._spool.hold(request, length, limits.spool_size),
-                    contextlib.closing(Spool(context.spool_directory)) as content,
-                ):
-                    envelope, arrival = await _read(request, context, claim, length, content)
-                    self._admission.reserve_record(request, envelope, limits)
-                    await self._idempotency.confirm(name)
-                    return await self._deliver(request, context, envelope, arrival, name, claim)
+                with self._spool.hold(request, length, limits.spool_size):
+                    return await self._take(request, context, claim, length, name)
+
+    async def _take(
+        self, request: HttpRequest, context: BridgeContext, claim: Claim, length: int, name: str
+    ) -> bytes:
+        limits, content = context.inbound.limits, Spool(context.spool_directory)
+        head_start = HeadStart(context.injector, request, length, content)
+        try:
+            upload = _upload(request, context, claim, content)
+            async for piece in request.body(length, limits.body_timeout):
+                upload.feed(piece)
+                head_start.follow(lambda: _arrival(request, context, claim, upload)[1])
+            _check_digest(claim, upload.digest.digest())
+            upload.finish()
+            envelope, arrival = _arrival(request, context, claim, upload)
+            self._admission.reserve_record(request, envelope, limits)
+            await self._idempotency.confirm(name)
+            return await self._deliver(request, context, envelope, arrival, head_start, name, claim)
+        finally:
+            head_start.close()
+            content.close()
 
     async def _deliver(
         self,
@@ -81,6 +97,7 @@ class Reception:
         context: BridgeContext,
         envelope: Envelope,
         arrival: Arrival,
+        head_start: HeadStart,
         name: str,
         claim: Claim,
     ) -> bytes:
@@ -90,7 +107,7 @@ class Reception:
         self.injecting += 1
         try:
             replies = dict.fromkeys(envelope.recipients, ROUTED)
-            verdicts = await context.injector.inject(arrival) if arrival.recipients else []
+            verdicts = await head_start.inject(arrival) if arrival.recipients else []
             replies.update(zip(arrival.recipients, verdicts, strict=True))
             rejections = sum(map(_is_rejection, replies.values()))
             self._admission.count_rejections(request, rejections, context.inbound.limits)
@@ -128,9 +145,7 @@ async def _replay(
     return earlier.response
 
 
-async def _read(
-    request: HttpRequest, context: BridgeContext, claim: Claim, length: int, content: Spool
-) -> tuple[Envelope, Arrival]:
+def _upload(request: HttpRequest, context: BridgeContext, claim: Claim, content: Spool) -> Upload:
     head = request.head
     try:
         boundary = boundary_of(head.field("content-type"))
@@ -141,14 +156,21 @@ async def _read(
         str(request.address),
         head.authority.partition(":")[0],
         head.field("idempotency-key"),
-        formatdate(localtime=True),
+        _date(int(time.time())),
         context.injector.trace_style,
     )
-    upload = Upload(boundary, Stamper(headers, context.authserv_ids), content)
-    async for piece in request.body(length, context.inbound.limits.body_timeout):
-        upload.feed(piece)
-    _check_digest(claim, upload.digest.digest())
-    envelope = upload.finish(context.capabilities.max_recipients)
+    return Upload(boundary, Stamper(headers, context.authserv_ids), content)
+
+
+@functools.lru_cache(1)
+def _date(second: int) -> str:
+    return formatdate(second, localtime=True)
+
+
+def _arrival(
+    request: HttpRequest, context: BridgeContext, claim: Claim, upload: Upload
+) -> tuple[Envelope, Arrival]:
+    envelope = upload.envelope(context.capabilities.max_recipients)
     try:
         claim.check_sender(envelope.sender)
     except SignatureError as error:
@@ -160,7 +182,7 @@ async def _read(
         claim.key_id.domain,
         envelope.sender,
         tuple(to for to in envelope.recipients if not is_routed(to)),
-        content,
+        upload.content,
         upload.eight_bit,
     )
 

@@ -30,8 +30,8 @@ class HttpRequest:
         self.id = str(uuid.uuid4())
         self.began = time.monotonic()
         self.signer: KeyId | None = None  # once verified
+        self.received = 0  # bytes of the body
         self._receive = receive
-        self._received = 0
         self._wait: asyncio.Timeout | None = None
         self._interruption: Refusal | None = None
         fields: dict[str, list[str]] = {}
@@ -71,7 +71,7 @@ class HttpRequest:
 
     @property
     def stalled(self) -> bool:
-        return time.monotonic() - self.began > STALLED_AFTER + self._received / SLOWEST_UPLOAD
+        return time.monotonic() - self.began > STALLED_AFTER + self.received / SLOWEST_UPLOAD
 
     def interrupt(self, refusal: Refusal) -> None:
         assert self._wait
@@ -99,7 +99,7 @@ class HttpRequest:
                 raise Refusal(Code.BODY_INCOMPLETE, "the body came too slowly") from None
             piece = message.get("body", b"")
             length -= len(piece)
-            self._received += len(piece)
+            self.received += len(piece)
             if length < 0:
                 raise Refusal(Code.INVALID_BODY, "the body is longer than Content-Length")
             if length and not message.get("more_body"):

@@ -38,14 +38,15 @@ class Spool:
         while data:
             data = data[os.write(self._descriptor, data) :]
 
-    def chunks(self, start: int = 0) -> Iterator[bytes]:
+    def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         """Any number of readers may be under way at once."""
+        end = self.size if end is None else end
         if self._descriptor is None:
-            if start < self.size:
-                yield bytes(self._memory[start:])
+            if start < end:
+                yield bytes(self._memory[start:end])
             return
-        while start < self.size:
-            chunk = os.pread(self._descriptor, CHUNK, start)
+        while start < end:
+            chunk = os.pread(self._descriptor, min(CHUNK, end - start), start)
             if not chunk:
                 raise OSError("the spool file is shorter than what was written")
             start += len(chunk)

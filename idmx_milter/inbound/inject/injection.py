@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Protocol
 
+from idmx_milter.inbound.inject.inflow import Inflow
 from idmx_milter.inbound.refusal import Code
 from idmx_milter.inbound.request import Address
 from idmx_milter.postfix.smtp_client import Reply
@@ -33,11 +34,13 @@ class Arrival:
     recipients: tuple[Mailbox, ...]
     content: Spool
     eight_bit: bool
+    inflow: Inflow | None = None  # if the content is still growing
 
 
 class Injector(Protocol):
     relay: str  # its name in the log
     trace_style: TraceStyle
+    takes_inflow: bool
 
     async def inject(self, arrival: Arrival) -> list[Reply]:
         """The last word on each recipient; 2xx only if Postfix has the message on disk.

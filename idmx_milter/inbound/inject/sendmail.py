@@ -37,6 +37,7 @@ def sendmail_problem(settings: Settings) -> str | None:
 
 class SendmailInjector:
     relay = "sendmail"
+    takes_inflow = False
 
     def __init__(
         self, smtpd: SmtpdInjector, postfix: Postfix, settings: Settings, directory: Path

@@ -48,6 +48,11 @@ class Sessions:
         self._idle: list[ClientSession] = []  # the longest idle first
         self._busy = 0
 
+    @property
+    def plentiful(self) -> bool:
+        """Whether one can be spared to wait for an upload."""
+        return self._busy < self._limit // 4
+
     async def take(self, client: Client, source: str) -> ClientSession:
         """To be given back. Raises Unavailable or SmtpError."""
         if (share := self._shares.get(source)) is None:
@@ -105,8 +110,11 @@ class Sessions:
 
 
 async def _acquire(semaphore: asyncio.Semaphore) -> None:
+    if not semaphore.locked():
+        await semaphore.acquire()
+        return
     try:
-        async with asyncio.timeout(MAX_WAIT if semaphore.locked() else None):
+        async with asyncio.timeout(MAX_WAIT):
             await semaphore.acquire()
     except TimeoutError:
         raise Unavailable(f"no session with Postfix came free in {MAX_WAIT} s") from None

@@ -17,6 +17,7 @@ _CUT_SHORT = Reply(451, ("4.7.0 The session ended over another recipient",))
 _NAME_IN_DOUBT = Reply(450, ("4.4.3 The name of your host cannot be looked up now",))
 # RFC 3463: a fault of the mail system, its disk is full, its configuration is wrong
 _SYSTEM_FAULTS = ("4.3.0", "4.3.1", "4.3.5")
+_RATE_LIMITS = ("smtpd_client_message_rate_limit", "smtpd_client_recipient_rate_limit")
 # For a milter that is down, and for one that gives up without a reason.
 _MILTER_FAILED = "4.7.1 Service unavailable - try again later"
 
@@ -34,7 +35,12 @@ class SmtpdInjector:
         smtpd = settings.seen_by(settings.service(names.INBOUND_SMTPD))
         filtered = smtpd["smtpd_proxy_filter"] or smtpd["content_filter"]
         secret = smtpd[names.RESULTS_SECRET] if filtered else ""
-        self.trace_style = TraceStyle(is_last_hop=False, myhostname=settings["myhostname"], secret=secret)
+        self.trace_style = TraceStyle(
+            is_last_hop=False, myhostname=settings["myhostname"], secret=secret
+        )
+        # A proxy filter has few processes to spare, and a second try would count against a rate.
+        limited = any(smtpd[name] not in ("", "0") for name in _RATE_LIMITS)
+        self.takes_inflow = not (smtpd["smtpd_proxy_filter"] or limited)
         self._utf8 = smtpd.enabled("smtputf8_enable")
         self._rate_period = seconds(settings["anvil_rate_time_unit"], "s")
 
@@ -50,6 +56,8 @@ class SmtpdInjector:
         if self._problem:
             raise Unavailable(f"{self._problem}; run 'postfix-idmx setup'")
         client = await self._clients.get((arrival.address, arrival.signing_domain))
+        if arrival.inflow and not self._sessions.plentiful:
+            raise Unavailable("no session can be spared")
         queued = False
         try:
             session = await self._sessions.take(client, source_of(arrival.address))
@@ -86,11 +94,14 @@ class SmtpdInjector:
         replies = _on_each(replies)
         if not with_content or not any(reply.ok for reply in replies):
             return replies
+        if arrival.inflow:
+            final = await arrival.inflow.send(smtp)
         final = self._on_the_whole(final or await smtp.send_content(content.size, content.chunks()))
         return [final if reply.ok else reply for reply in replies]
 
     def _mail(self, arrival: Arrival) -> str:
-        command = f"MAIL FROM:<{arrival.sender or ''}> SIZE={arrival.content.size}"
+        size = arrival.inflow.expected_size if arrival.inflow else arrival.content.size
+        command = f"MAIL FROM:<{arrival.sender or ''}> SIZE={size}"
         if arrival.eight_bit:
             command += " BODY=8BITMIME"
         # Not for 8-bit headers alone: it would make Postfix bounce at a next hop that lacks it.

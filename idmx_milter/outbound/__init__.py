@@ -1,1 +1,1 @@
-"""Sending: one engine and one ledger behind two doors, the milter and the transport."""
+"""Sending: one engine and one ledger behind the milter and the transport."""

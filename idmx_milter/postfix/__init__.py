@@ -1,1 +1,1 @@
-"""All that knows Postfix: its tools, its settings and its SMTP doors."""
+"""All that knows Postfix: its tools, its settings and its smtpd services."""

@@ -31,7 +31,7 @@ def receiver(lab):
 
 
 @pytest.fixture(params=["milter", "transport"])
-def door(request, sender, receiver):
+def deliverer(request, sender, receiver):
     sender.configure(outbound={"direct": "auto" if request.param == "milter" else "off"})
     if "b.test" not in sender.routes():
         sender.cli("discover", "b.test")
@@ -39,7 +39,7 @@ def door(request, sender, receiver):
     sender.configure(outbound={"direct": "auto"})
 
 
-def door_taken(sender, mail):
+def delivered_by(sender, mail):
     [queue_id] = {
         field.split(" id ")[1].split()[0].rstrip(";") for field in mail.fields("Received")[-1:]
     }
@@ -58,7 +58,9 @@ def test_the_first_message_ever_goes_over_idmx(sender, receiver, domain, by):
     assert mail.body == b"x" * 3000 + b"\n"
 
 
-def test_awkward_messages_arrive_intact_by_either_door(sender, receiver, door):
+def test_awkward_messages_arrive_intact_from_the_milter_and_the_transport(
+    sender, receiver, deliverer
+):
     tags = {name: sender.send("bob@b.test", **parts) for name, parts in AWKWARD.items()}
     for name, tag in tags.items():
         [mail] = receiver.wait_for_mail(tag)
@@ -66,12 +68,12 @@ def test_awkward_messages_arrive_intact_by_either_door(sender, receiver, door):
         assert dkim_verifies(mail), name
         sent = AWKWARD[name].get("body", b"Hello.\r\n").replace(b"\r\n", b"\n")
         assert mail.body.rstrip(b"\n") == sent.rstrip(b"\n"), name
-        assert door_taken(sender, mail) == door, name
+        assert delivered_by(sender, mail) == deliverer, name
 
 
-def test_each_recipient_of_a_mixed_message_gets_one_copy(lab, sender, receiver, door):
-    legacy = lab.host(f"legacy-{door}.test")
-    scripted = lab.receiver(f"scripted-{door}.test", mx=legacy)
+def test_each_recipient_of_a_mixed_message_gets_one_copy(lab, sender, receiver, deliverer):
+    legacy = lab.host(f"legacy-{deliverer}.test")
+    scripted = lab.receiver(f"scripted-{deliverer}.test", mx=legacy)
     sender.cli("discover", scripted.domain)
     others = [f"x@{scripted.domain}", f"y@{scripted.domain}"]
     tag = sender.send(
@@ -87,8 +89,8 @@ def test_each_recipient_of_a_mixed_message_gets_one_copy(lab, sender, receiver, 
     assert [mail.by_idmx for mail in legacy.mail(tag) + sender.mail(tag)] == [False, False]
 
 
-def test_a_lone_unknown_recipient_is_refused_at_send_or_bounced(sender, receiver, door):
-    if door == "milter":
+def test_a_lone_unknown_recipient_is_refused_at_send_or_bounced(sender, receiver, deliverer):
+    if deliverer == "milter":
         with pytest.raises(smtplib.SMTPDataError) as refusal:
             sender.send("nobody@b.test")
         assert refusal.value.smtp_code == 550
@@ -98,7 +100,7 @@ def test_a_lone_unknown_recipient_is_refused_at_send_or_bounced(sender, receiver
         assert [block["Status"] for block in bounce.report] == ["5.1.1"]
 
 
-def test_an_unknown_recipient_among_others_bounces(sender, receiver, door):
+def test_an_unknown_recipient_among_others_bounces(sender, receiver, deliverer):
     tag = sender.send(["nobody@b.test", "bob@b.test"])
     [bounce] = sender.wait_for_mail(tag)
     [block] = bounce.report
@@ -106,7 +108,7 @@ def test_an_unknown_recipient_among_others_bounces(sender, receiver, door):
     assert [mail.recipient for mail in receiver.wait_for_mail(tag)] == ["bob@b.test"]
 
 
-def test_mail_waits_in_the_queue_while_the_receiver_is_down(sender, receiver, door):
+def test_mail_waits_in_the_queue_while_the_receiver_is_down(sender, receiver, deliverer):
     receiver.bridge.kill()
     tag = sender.send("bob@b.test")
     held = sender.wait_for_deferral("bob@b.test", "Connection refused")

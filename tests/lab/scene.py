@@ -9,7 +9,12 @@ from tests.lab.mail import Mail
 from tests.lab.waiting import wait_for
 
 MILTER, TRANSPORT = "IDMX from the milter", "IDMX from the transport"
-SMTP, FALLBACK, RELAY, LOCAL = "SMTP", "SMTP after the fallback door", "the relay", "a mailbox here"
+SMTP, FALLBACK, RELAY, LOCAL = (
+    "SMTP",
+    "SMTP after the fallback smtpd",
+    "the relay",
+    "a mailbox here",
+)
 BY_SMTP = (SMTP, FALLBACK)  # the latter while a route that has ended lingers
 
 

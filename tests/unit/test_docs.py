@@ -27,3 +27,10 @@ def test_each_rule_names_a_test_that_exists():
     assert len(named) > 50
     for path, test in named:
         assert f"def {test}(" in (ROOT / "tests" / path).read_text(), test
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(
+        r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text().split("## Manual")[1]
+    )
+    assert set(listed) == {page.name for page in ROOT.glob("docs/*.md")}

@@ -1,4 +1,4 @@
-"""The fallback door takes what Postfix has already accepted, whatever main.cf demands."""
+"""The fallback smtpd takes what Postfix has already accepted, whatever main.cf demands."""
 
 import pytest
 
@@ -31,7 +31,7 @@ STRICT = {
 
 
 @pytest.mark.parametrize("name", STRICT)
-def test_mail_falls_back_under_settings_made_for_other_doors(scene, host, old, name):
+def test_mail_falls_back_under_settings_made_for_other_services(scene, host, old, name):
     recipients = [f"bob@{old}", f"carol@{old}"]
     with scene.changed(**STRICT[name]):
         for _ in range(2):
@@ -40,7 +40,7 @@ def test_mail_falls_back_under_settings_made_for_other_doors(scene, host, old, n
 
 
 def test_a_message_at_the_size_and_hop_limits_falls_back(scene, host, old):
-    """The door adds a Received field, which must not tip it over either."""
+    """That smtpd adds a Received field, which must not tip it over either."""
 
     def largest_accepted():
         for size in range(20_000, 19_000, -40):

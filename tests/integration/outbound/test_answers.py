@@ -1,4 +1,4 @@
-"""Each answer that a receiver can give, through both doors.
+"""Each answer that a receiver can give, to the milter and to the transport.
 
 All messages are sent at once, and each test then looks at what became of its own.
 """

@@ -13,9 +13,11 @@ from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession
 
 MAX_SESSIONS = 40
 MAX_WAIT = 30
-# An smtpd keeps its settings, tables and milters for as long as a session lasts. A second
-# saves nearly all the cost of connecting, and lets `postfix reload` take effect.
-SESSION_LIFETIME = 1
+# An smtpd keeps its settings, tables and milters for as long as a session lasts. So that
+# `postfix reload` takes effect, it lasts one term, or a few while it is in steady use.
+TERM = 1  # seconds
+MOST_TERMS = 5
+STEADY_USE = 3  # messages in a term
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class ClientSession:
     share: asyncio.Semaphore
     introduction: Reply  # to the last EHLO, or the greeting that refused the client
     retired: bool = False
+    messages: int = 0  # in this term
 
     @property
     def pipelines(self) -> bool:
@@ -72,6 +75,7 @@ class Sessions:
 
     def give_back(self, session: ClientSession, reusable: bool) -> None:
         if reusable and not session.retired:
+            session.messages += 1
             self._idle.append(session)
         else:
             session.smtp.quit()
@@ -99,8 +103,15 @@ class Sessions:
             smtp.close()
             raise
         session = ClientSession(smtp, client, share, introduction)
-        asyncio.get_running_loop().call_later(SESSION_LIFETIME, self._retire, session)
+        asyncio.get_running_loop().call_later(TERM, self._end_term, session, 1)
         return session
+
+    def _end_term(self, session: ClientSession, term: int) -> None:
+        if session.messages < STEADY_USE or term == MOST_TERMS:
+            self._retire(session)
+        else:
+            session.messages = 0
+            asyncio.get_running_loop().call_later(TERM, self._end_term, session, term + 1)
 
     def _retire(self, session: ClientSession) -> None:
         session.retired = True

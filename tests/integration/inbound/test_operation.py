@@ -3,6 +3,7 @@
 import re
 import signal
 import threading
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -186,3 +187,20 @@ def test_shutdown_finishes_uploads_and_does_not_wait_for_idle_clients(lab, host,
         assert host.bridge.popen.wait(20) == 0
     assert len(host.wait_for_mail(post.tag)) == 1
     assert "Traceback" not in host.bridge.output()
+
+
+def test_a_session_in_steady_use_ends_so_that_a_reload_takes_effect(lab, sender):
+    host = lab.host("steady.test", receives=True, start=False)
+    table = host.table("who", "", "regexp")
+    host.postconf(smtpd_sender_restrictions=f"check_sender_access {table}")
+    host.start()
+    with Connection(lab, host) as link:
+
+        def refused():
+            time.sleep(0.1)
+            return link.send(sender.post(host)).results != ["accepted"]
+
+        assert not any(refused() for _ in range(4))
+        host.table("who", "/^/ REJECT\n", "regexp")
+        host.reload_postfix()
+        wait_for(refused, "the new rule to apply")

@@ -89,7 +89,7 @@ def flush_ledger(config: Config, postfix: Postfix) -> None:
         or not postfix.is_running()
     ):
         return
-    print(f"\nTrying the held deliveries once more: {len(held)}.")
+    print(f"\nTrying the queued IDMX deliveries once more: {len(held)}.")
     started = time.time()
     if not _retry(postfix, {delivery.queue_id for delivery in held if delivery.queue_id}):
         return

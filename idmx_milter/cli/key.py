@@ -141,7 +141,7 @@ def _new(path: Path, domain: Domain | None, selector: str | None) -> None:
         )
     _print_records(config, made or chosen)
     if added and domain == WILDCARD:
-        print("\nNow run 'postfix-idmx setup', so that Postfix guards every hosted domain.")
+        print("\nNow run 'postfix-idmx setup', or mail from the hosted domains goes by SMTP.")
     else:
         rewire.cover_domains(config)
     _tell_milter(config)

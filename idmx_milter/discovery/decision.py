@@ -59,7 +59,7 @@ def decide(
 
     outbound, endpoints = config.outbound, announcement.advertisement.endpoints
     if config.inbound and domain in config.inbound.domains:
-        return refuse(Choice.POSTFIX, "it is in inbound.domains, so it is our own", 0)
+        return refuse(Choice.POSTFIX, "it is in inbound.domains, so its mail comes here", 0)
     if ruling.obstacle in (Obstacle.ROUTE, Obstacle.PAUSE, Obstacle.DOUBT):
         grace = {Obstacle.ROUTE: 0, Obstacle.DOUBT: _DOUBT_GRACE}.get(ruling.obstacle)
         return refuse(Choice.POSTFIX, ruling.reason, grace)
@@ -73,8 +73,8 @@ def decide(
         if not accepted:
             return refuse(
                 Choice.UNUSABLE,
-                f"{ruling.reason}, which the endpoint {endpoints[0].target} cannot be shown to"
-                " meet; naming the domain in outbound.only allows IDMX all the same",
+                f"{ruling.reason}, and nothing proves that the endpoint {endpoints[0].target}"
+                " meets it; to use IDMX anyway, name the domain in outbound.only",
             )
         peers = [peer for peer in peers if peer.host in accepted]
     if own := next(filter(is_this_host, peers), None):

@@ -71,14 +71,18 @@ def _unguarded(settings: Settings) -> Iterator[Gap]:
             yield Gap(f"{where} lacks ${rule.RULE}")
         elif obstacle:
             yield Gap(
-                sanitize(f"in {where}, {obstacle} may let a stranger pass unmarked"),
+                sanitize(
+                    f"in {where}, {obstacle} may accept a stranger's mail before it is marked"
+                ),
                 f"start that list with {', '.join(rule.TRUSTED)}, or move the check to"
                 f" smtpd_end_of_data_restrictions; then {RUN_SETUP}",
             )
         elif smtpd[rule.DOMAINS] != settings[rule.DOMAINS]:
-            yield Gap(f"{service.key} changes {rule.DOMAINS}", "remove that -o option")
+            yield Gap(
+                f"{service.key} in master.cf overrides {rule.DOMAINS}", "remove that -o option"
+            )
         elif service.name.startswith(names.INBOUND_SMTPD) and smtpd["mynetworks"]:
-            yield Gap(f"{service.key} trusts mynetworks")
+            yield Gap(f"{service.key} lacks '-o mynetworks=', so outside mail could pass for yours")
         elif table := next((t for t in rewriting if not _asks(smtpd, t)), None):
             yield Gap(sanitize(f"{service.key} does not mark the senders that {table} rewrites"))
 
@@ -98,7 +102,9 @@ def _lost_marks(snapshot: PostfixSnapshot) -> Iterator[Gap]:
         if service.command == "cleanup" and service.name != names.FALLBACK_CLEANUP:
             checks.setdefault(tuple(seen.items("header_checks")), "header_checks")
             if rule.MARK_NAME.lower() in split_list(seen["message_drop_headers"].lower()):
-                yield Gap(f"message_drop_headers names {rule.MARK_NAME}", "take it out")
+                yield Gap(
+                    f"message_drop_headers names {rule.MARK_NAME}", "take it out of that list"
+                )
         elif service.command in ("smtp", "lmtp") and service.name in carriers:
             tables = seen.items(f"{service.command}_header_checks")
             checks.setdefault(tuple(tables), "smtp_header_checks")

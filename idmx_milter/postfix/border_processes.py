@@ -35,7 +35,7 @@ def lag(snapshot: PostfixSnapshot) -> Gap | None:
     if any(name in ("smtpd", "cleanup") and started < changed for name, started in children):
         return Gap(
             "some of Postfix's processes still run with earlier settings",
-            f"{_RELOAD}; each then ends with its SMTP session",
+            f"{_RELOAD}; signing starts once the open SMTP sessions have ended",
         )
     return None
 

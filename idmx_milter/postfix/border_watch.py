@@ -74,7 +74,7 @@ class BorderWatch:
             gap = Gap(str(error), "see 'postfix-idmx doctor'")
             self._due = time.monotonic() + _RETRY_AFTER_ERROR
         if gap and gap != self.gap:
-            log.warning("signing nothing: %s; %s", gap.cause, gap.remedy)
+            log.warning("signing nothing, so all mail goes by SMTP: %s; %s", gap.cause, gap.remedy)
         elif self.gap and not gap:
             log.info("signing again: Postfix marks mail from outside")
         if gap:
@@ -150,4 +150,4 @@ def listing_gap(snapshot: PostfixSnapshot) -> Gap | None:
     name = snapshot.settings["showq_service_name"]
     if snapshot.settings.service(name):
         return None
-    return Gap(f"master.cf lacks the service {name}, which tells old mail from new", RUN_SETUP)
+    return Gap(f"master.cf lacks the service {name}, so the queue cannot be listed", RUN_SETUP)

@@ -47,9 +47,12 @@ def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:
             yield f"master.cf lacks the service {name}{_RUN_SETUP}"
     by_sender = has_sender_tables(settings)
     if "transport_maps" in settings.items("parent_domain_matches_subdomains"):
-        yield "with transport_maps in parent_domain_matches_subdomains, routes catch subdomains"
+        yield (
+            "parent_domain_matches_subdomains names transport_maps, so a domain's IDMX route"
+            " would also take its subdomains' mail"
+        )
     if settings["default_filter_nexthop"] and not settings["relayhost"]:
-        yield "default_filter_nexthop would receive the mail that falls back"
+        yield "default_filter_nexthop is set, so mail that falls back would go there, not to the MX"
     if by_sender and postfix.smtp["smtp_generic_maps"]:
         yield "smtp_generic_maps would hide the sender from the sender-dependent tables"
     # In relay_domains, for one, our routes would open a relay.

@@ -89,7 +89,7 @@ def _settings(snapshot: PostfixSnapshot, service: Service) -> Iterator[str]:
     yield from (f"{name} is set" for name in _SMTPD_FEATURES if smtpd[name])
     # No author waits there, and the filter's few processes would.
     if is_return_port(service, settings) and _has_content_filter(settings):
-        yield "it takes mail back from a content filter"
+        yield "a content filter hands mail back on this port"
     # What these do, even a refusal, Postfix does after the last milter.
     late = {f"smtp_{name}": transport.items(f"lmtp_{name}") for name in _CHECKS}
     late["milter_header_checks"] = cleanup_of(settings, service).items("milter_header_checks")

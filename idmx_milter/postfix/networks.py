@@ -19,7 +19,7 @@ class Networks:
         try:
             self._entries = with_files_read(entries)
         except OSError as error:
-            log.warning("mynetworks: %s; trusting only local and authenticated mail", error)
+            log.warning("mynetworks cannot be read, so the bridge takes it for empty: %s", error)
             self._entries = []
         self.needs_lookups = any(is_table(entry.lstrip("!")) for entry in self._entries)
         self._match = functools.lru_cache(4096)(self._first_match)

@@ -56,12 +56,13 @@ def _rulings(
         return
     for parameter in DOMAIN_LISTS:
         for domain in listed_in(parameter, domains, snapshot):
-            yield domain, Ruling(Obstacle.ROUTE, f"it is in {parameter}, so it is our own")
+            yield domain, Ruling(Obstacle.ROUTE, f"it is in {parameter}, so its mail comes here")
     routed = first_hits(
         snapshot, snapshot.own_transport_maps, domains, lambda d: [*with_parents(d), "*"]
     )
     for domain, (key, value) in routed.items():
-        yield domain, Ruling(Obstacle.ROUTE, sanitize(f"transport_maps routes it: {key} {value}"))
+        reason = sanitize(f"transport_maps has your own route for it: {key} {value}")
+        yield domain, Ruling(Obstacle.ROUTE, reason)
     if general := general_ruling(snapshot, override_relayhost):
         yield from ((domain, general) for domain in domains)
         return
@@ -89,7 +90,7 @@ def general_ruling(snapshot: PostfixSnapshot, override_relayhost: bool) -> Rulin
         return Ruling(Obstacle.ROUTE, f"default_transport is {transport}, which sends no mail")
     if override_relayhost:
         return None
-    mend = "; outbound.override_relayhost allows IDMX all the same"
+    mend = "; outbound.override_relayhost = true would allow IDMX"
     if next_hop or not settings.smtp_service:
         return Ruling(Obstacle.ROUTE, f"default_transport is {settings['default_transport']}{mend}")
     if settings["relayhost"]:

@@ -33,7 +33,7 @@ def _border(subject: Subject) -> Iterator[Finding]:
     if not gaps and not record:
         gaps = list(filter(None, [listing_gap(snapshot)]))
         if lag := border_processes.lag(snapshot):
-            yield note(f"signing may not have begun: {lag.cause}; {lag.remedy}")
+            yield note(f"mail may still go by SMTP, because {lag.cause}; {lag.remedy}")
     for gap in gaps:
         yield error(f"nothing is signed, so all mail goes by SMTP: {gap.cause}", gap.remedy)
     if gaps:
@@ -45,12 +45,13 @@ def _border(subject: Subject) -> Iterator[Finding]:
         more = f" and {len(missing) - _NAMED} more" if missing[_NAMED:] else ""
         yield error(
             f"mail from {', '.join(missing[:_NAMED])}{more} goes by SMTP:"
-            " Postfix may not mark a stranger who uses such a sender",
+            f" {border_rule.DOMAINS} in main.cf lacks it, so a stranger could pass for you",
             RUN_SETUP,
         )
     if record and record.backlog:
         yield note(
-            f"queued messages that may predate the mark, and go by SMTP: {len(record.backlog)}"
+            "messages that go by SMTP because they were queued before Postfix began to mark"
+            f" strangers' mail: {len(record.backlog)}"
         )
 
 
@@ -59,5 +60,5 @@ def _tables_not_followed(snapshot: PostfixSnapshot) -> Iterator[Finding]:
         if table not in snapshot.settings[border_rule.DOMAINS]:
             yield warning(
                 sanitize(f'[signing."*"] does not sign for the domains in {table}'),
-                f"{RUN_SETUP}. If this stays, see 'Every hosted domain' in docs/signing.md",
+                f"{RUN_SETUP}. If this stays, see 'Every hosted domain' in docs/keys.md",
             )

@@ -92,7 +92,7 @@ def restrictions(subject: Subject) -> list[Finding]:
     public = settings.seen_by(public_smtpd(settings.services))
     findings = [
         warning(
-            f"{name} of {names.INBOUND_SMTPD} is not that of port 25, so {effect}",
+            f"{name} of {names.INBOUND_SMTPD} differs from port 25's, so {effect}",
             f"remove -o {name} from {names.INBOUND_SMTPD} in master.cf, then {RUN_SETUP}",
         )
         for name, effect in _AS_ON_PORT_25.items()
@@ -104,4 +104,4 @@ def restrictions(subject: Subject) -> list[Finding]:
         for word, effect in _DEFERRING.items()
         if word in smtpd.items(parameter)
     ]
-    return or_ok(findings, "no restriction defers IDMX mail for how it arrives")
+    return or_ok(findings, "your restrictions treat IDMX mail like mail on port 25")

@@ -43,7 +43,7 @@ def _keys(subject: Subject) -> Iterator[Finding]:
     missing = (_missing(signing, faults, keyring) for signing in tables if faults[signing.current])
     yield from condensed(missing, _ALL_OF_THEM)
     if config.signing.wildcard:
-        yield note('[signing."*"] signs for any hosted domain, once DNS shows the key under it')
+        yield note('[signing."*"] signs for each hosted domain that publishes its key in DNS')
     origin = subject.settings.origin
     if not set(public_domains([origin])) & set(domains.all):
         mend = f"postfix-idmx key new {origin}"
@@ -76,7 +76,7 @@ def _missing(
         return error(fault_text(fault) or "", "check the resolver in /etc/resolv.conf")
     mend = f"publish {key_record(current, keyring)}"
     if previous and not faults[previous]:
-        return warning(f"{fault}; {previous.key_id} signs meanwhile", mend)
+        return warning(f"{fault}; for now the previous key {previous.key_id} signs", mend)
     # A domain that is merely hosted here need not take part.
     report = error if domain in keyring.config.signing.named else warning
     return report(f"{fault}, so mail from {domain} goes by SMTP", mend)

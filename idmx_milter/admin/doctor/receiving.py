@@ -99,7 +99,7 @@ def _fill_faults(fill: float) -> Iterator[Finding]:
     if fill >= 1:
         yield error("the store of idempotency records is full, so new mail gets 503", mend)
     elif fill >= RATIONED_FROM:
-        yield warning(f"the store is {fill:.0%} full, so busy senders get 503", mend)
+        yield warning(f"the store is {fill:.0%} full, so senders of bulk mail get 503", mend)
 
 
 def certificate(subject: Subject) -> Iterator[Finding]:
@@ -112,7 +112,10 @@ def _copy_faults(subject: Subject) -> Iterator[Finding]:
     try:
         pair, _ = trusted_pair(subject.config, subject.settings)
     except NoCertificate as failure:
-        yield warning(f"the bridge's copy cannot be renewed. {failure}", "renew that certificate")
+        yield warning(
+            f"the bridge's copy of Postfix's certificate cannot be renewed. {failure}",
+            "renew Postfix's certificate",
+        )
         return
     if not is_current(subject.config, pair):
         yield warning(

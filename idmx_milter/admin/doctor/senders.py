@@ -75,7 +75,7 @@ class Senders:
         ]
         sender = self._snapshot.lookup(tables, [stranger]).get(stranger, stranger)
         if (domain := domain_of(sender)) in (None, _ANY_DOMAIN):
-            return "they keep their author's address: sender_canonical_maps has no SRS"
+            return "they keep their author's address, which you cannot sign for without SRS"
         assert domain
         return self._obstacles({sender: domain})[0]
 
@@ -87,7 +87,7 @@ class Senders:
 
         def obstacle(sender: str) -> str | None:
             if sender and senders[sender] not in covered:
-                return f"the border rule does not cover {senders[sender]}"
+                return f"idmx_domains in main.cf lacks {senders[sender]}"
             if keeps_off_idmx(routes[sender], snapshot, self._config.outbound.override_relayhost):
                 return f"a sender-dependent table routes it to {routes[sender]}"
             return None

@@ -40,15 +40,17 @@ def _routing(subject: Subject) -> Iterator[Finding]:
     elif ruling:
         yield warning(
             f"no mail goes over IDMX: {ruling.reason}",
-            "to use IDMX all the same, add 'override_relayhost = true' under [outbound]"
+            "to use IDMX anyway, add 'override_relayhost = true' under [outbound]"
             if "override_relayhost" in ruling.reason
-            else "IDMX is used as soon as that no longer holds; until then Postfix sends as before",
+            else "to use IDMX, remove this cause; until then mail goes by SMTP",
         )
     elif rollout.mode != "on":
         yield note(f"outbound.mode is {rollout.mode}, so all mail goes by SMTP")
     else:
-        named = f"the {len(rollout.only)} in outbound.only" if rollout.only else "all"
-        yield ok(f"IDMX domains are routed: {named}, at {rollout.percent} %")
+        share = "all" if rollout.percent == 100 else f"{rollout.percent} % of the"
+        named = " in outbound.only" if rollout.only else ""
+        but = ", except those in outbound.never" if rollout.never else ""
+        yield ok(f"IDMX is used for {share} domains{named} that advertise it{but}")
         if has_sender_tables(snapshot.routing) and not subject.config.outbound.override_relayhost:
             yield note("a sender with a relay or transport of their own keeps it, and uses SMTP")
 
@@ -84,7 +86,7 @@ def _queue_access(subject: Subject) -> Iterator[Finding]:
         retry_now(subject.postfix, "0000000000")
     except PostfixError as failure:
         yield error(
-            f"retries cannot keep IDMX's schedule: {failure}",
+            f"the milter cannot list or flush Postfix's queue, so retries are late: {failure}",
             f"allow {_user()} in authorized_flush_users and authorized_mailq_users",
         )
 

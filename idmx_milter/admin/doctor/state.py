@@ -35,11 +35,12 @@ def _state_faults(subject: Subject) -> Iterator[Finding]:
     for path in databases:
         if path.exists() and (damage := damage_in(path)):
             yield error(
-                f"{path} is damaged: {damage}", "restart the milter, which sets the file aside"
+                f"{path} is damaged: {damage}",
+                "restart the milter, which replaces the file and keeps the old one",
             )
     for path in (*databases, table_file.routes_file(config)):
         if (note := note_path(config.outbound_dir / path.name)).exists():
             yield warning(
                 note.read_text().strip(),
-                f"see 'Damaged files' in the troubleshooting page, then delete {note}",
+                f"see 'Damaged files' in docs/troubleshooting.md, then delete {note}",
             )

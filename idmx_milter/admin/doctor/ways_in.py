@@ -27,8 +27,8 @@ from idmx_milter.protocol.text import sanitize
 _DIRECTLY, _QUEUED, _BY_SMTP = "by IDMX, directly", "by IDMX, from the queue", "by SMTP"
 _ANY_RECIPIENT = Mailbox.from_smtp("doctor@doctor.invalid")
 _RISK = (
-    "Add it only if nothing named there ever holds, redirects or copies outgoing mail, removes a"
-    " recipient or changes the sender: a message that is delivered directly escapes all of that."
+    "Set this only if none of them ever holds, redirects or copies outgoing mail, removes a"
+    " recipient or changes the sender: the message would already have left."
 )
 
 
@@ -117,7 +117,7 @@ class _PortJudge:
 
     def _at(self, smtpd: Service, port: int | None) -> Verdict:
         if not calls_our_milter(self._settings.seen_by(smtpd)):
-            return Verdict(_QUEUED, ", because our milter is not called there")
+            return Verdict(_QUEUED, ", because that port does not call our milter")
         services = submission_services(self._settings, port)
         # The milter cannot tell these services apart, so the reasons of each count for all.
         reasons = [

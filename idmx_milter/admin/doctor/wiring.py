@@ -51,7 +51,10 @@ def _transport_maps(subject: Subject) -> Iterator[Finding]:
     if not any(is_our_table(table) and subject.config.routes_table in table for table in tables):
         yield error(f"transport_maps lacks {subject.config.routes_table}", RUN_SETUP)
     elif not is_our_table(tables[-1]):
-        yield error(f"{tables[-1]} follows our entry in transport_maps, and loses to it", RUN_SETUP)
+        yield error(
+            f"{tables[-1]} follows our entry in transport_maps, so our routes override it",
+            RUN_SETUP,
+        )
     for name, value in settings.parameters.items():
         if name not in MAY_NAME_OUR_ROUTES and is_our_table(value):
             yield error(f"{name} includes the IDMX routes", RUN_SETUP)
@@ -76,9 +79,15 @@ def _milters(settings: Settings) -> Iterator[Finding]:
         ours = next(filter(is_our_milter, milters), None)
         if ours is None:
             report = warning if service else error
-            yield report(f"{where} lacks our milter, so its mail discovers no domains", RUN_SETUP)
+            yield report(
+                f"{where} lacks our milter, so its mail finds no new IDMX domains", RUN_SETUP
+            )
         elif not re.search(r"default_action\s*=\s*accept", ours):
-            yield error(f"in {where}, all mail would stop when our milter does", RUN_SETUP)
+            yield error(
+                f"in {where}, our milter lacks default_action=accept,"
+                " so all mail stops while it is down",
+                RUN_SETUP,
+            )
         elif milters[-1] != ours:
             yield warning(f"our milter is not the last in {where}", RUN_SETUP)
 
@@ -90,4 +99,4 @@ def _transport_parameters(actual: Settings, expected: Settings) -> Iterator[Find
         if name.startswith("idmx_destination_") and actual[name] != value
     ]
     if unset:
-        yield warning(f"{', '.join(unset)}: not as the transport needs", RUN_SETUP)
+        yield warning(f"main.cf has the wrong value for {', '.join(unset)}", RUN_SETUP)

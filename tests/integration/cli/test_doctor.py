@@ -40,7 +40,7 @@ def test_it_prints_the_line_that_would_vouch_for_a_policy_service(host):
     host.configure(outbound={"direct_despite": ["inet:gone:2"]})
     printed = verdicts(host)
     assert "from the queue, because smtpd_sender_restrictions asks inet:policy:1" in printed
-    assert '\ndirect_despite = ["inet:gone:2", "inet:policy:1"]\nAdd it only if' in printed
+    assert '\ndirect_despite = ["inet:gone:2", "inet:policy:1"]\nSet this only if' in printed
     assert "direct_despite names inet:gone:2, which no port" in printed
     host.configure(outbound={"direct_despite": ["policy:1"]})
     printed = verdicts(host)

@@ -186,7 +186,7 @@ def test_a_login_counts_without_mynetworks_and_behind_a_filter(scene, host, peer
         ({"overrides": ["587/inet/idmx_border="]}, "587/inet lacks $idmx_border"),
         (
             {"smtpd_data_restrictions": "check_client_access static:OK, $idmx_border"},
-            "check_client_access may let a stranger pass",
+            "check_client_access may accept a stranger's mail",
         ),
         ({"header_checks": "regexp:{{/^X-/ IGNORE}}"}, "header_checks would remove"),
         ({"smtp_header_checks": "regexp:{{/^X-I/ REPLACE Y: 1}}"}, "smtp_header_checks would"),

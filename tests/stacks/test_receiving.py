@@ -104,6 +104,13 @@ def test_a_clean_sender_is_delivered_after_any_greylisting(both, profile):
     assert last == DELIVERED
 
 
+def test_a_large_message_passes_the_filters_whole(stack, signer):
+    stranger, body = ByIdmx(stack, signer(DOMAIN)), (b"x" * 76 + b"\r\n") * 40_000
+    assert stranger.persist(body=body) == DELIVERED
+    [mail] = stack.mail(stranger.tag)
+    assert mail.body.split() == body.split()
+
+
 def test_a_listed_sender(both, stack):
     assert both(Stranger.persist, listed=True) == (REFUSED if stack.has_blocklist else DELIVERED)
 

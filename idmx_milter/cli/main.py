@@ -17,7 +17,7 @@ from idmx_milter.runtime.errors import OperatorError
 COMMANDS = {
     "setup": "wire into Postfix, make missing keys, print the DNS records",
     "doctor": "check everything, and say how to mend what is wrong",
-    "status": "show routes, pins, held deliveries and counts",
+    "status": "show routes, queued IDMX mail and counts",
     "send": "submit a test message, and tell what becomes of it",
     "discover": "look a domain up now, update its route, explain the decision",
     "key": "make, rotate and show signing keys",

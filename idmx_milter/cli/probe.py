@@ -10,6 +10,7 @@ import json
 import os
 from dataclasses import asdict
 
+from idmx_milter.admin.domains import signing_domains
 from idmx_milter.admin.probe.probe import Probe, Sending
 from idmx_milter.admin.probe.report import Grade, Observation, ProbeReport
 from idmx_milter.config.load import DEFAULT_PATH, load_config
@@ -79,7 +80,7 @@ def _recipient(address: str, domain: Domain) -> Mailbox:
 
 async def _signer(config: Config, domain: Domain | None) -> Signer:
     """A key that DNS shows. With any other, a correct receiver would seem to be at fault."""
-    domain = domain or next(iter(config.signing), None)
+    domain = domain or next(iter(signing_domains(config).all), None)
     if domain is None or domain not in config.signing:
         table = f'[signing."{domain}"]' if domain else "[signing]"
         raise OperatorError(f"{config.path}: --recipient needs a key, and there is no {table}")

@@ -120,7 +120,7 @@ class _Sender:
     ) -> None:
         config, discovery, pacing, ports = live.current, parts.discovery, Pacing(), PortChecks()
         self._daemon, self._live, self._watcher, self._parts = daemon, live, watcher, parts
-        self._signers = signers = Signers(load_signers(config), parts.cache)
+        self._signers = signers = Signers(load_signers(config), parts.cache, watcher)
         self._database = RecoveringDatabase(schema.ledger_path(config), schema.MIGRATIONS)
         self._ledger = ledger = Ledger(self._database)
         self._counts = Counts(ledger.add_counts)

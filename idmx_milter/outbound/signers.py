@@ -1,6 +1,5 @@
 """Chooses the key that signs for a domain: one that receivers will find in DNS."""
 
-import asyncio
 import logging
 
 from idmx_milter.config.model import Config
@@ -9,8 +8,9 @@ from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring, publication_fault
 from idmx_milter.outbound.unsigned import UnsignedLog
 from idmx_milter.postfix import hosting
-from idmx_milter.postfix.instance import Postfix, PostfixError
+from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId, format_record
 from idmx_milter.protocol.signature import Signer
@@ -37,14 +37,14 @@ def load_signers(config: Config) -> Keyring:
 
 
 class Signers:
-    def __init__(self, keyring: Keyring, cache: Cache) -> None:
+    def __init__(self, keyring: Keyring, cache: Cache, watcher: SnapshotWatcher) -> None:
         self._keyring = keyring
         self._cache = cache
         self._faults: TtlCache[KeyId, str] = TtlCache()  # empty for a published key
         self._checks: SingleFlight[KeyId, str] = SingleFlight()
         self._unsigned = UnsignedLog(keyring.config.outbound_dir)
-        self._watcher: SnapshotWatcher | None = None  # only [signing."*"] needs one
-        self._hosted: LookupCache[tuple[PostfixSnapshot, Domain], list[bool]] = LookupCache(_hosts)
+        self._watcher = watcher
+        self._hosted: LookupCache[tuple[PostfixSnapshot, Domain], bool] = LookupCache(_hosts)
 
     def replace(self, keyring: Keyring) -> None:
         self._keyring = keyring
@@ -73,10 +73,7 @@ class Signers:
 
     async def _require_hosted(self, domain: Domain) -> None:
         try:
-            if not self._watcher:
-                postfix = Postfix(self._keyring.config.postfix_dir)
-                self._watcher = await asyncio.to_thread(SnapshotWatcher, postfix)
-            [is_hosted] = await self._hosted.get((await self._watcher.current(), domain))
+            is_hosted = await self._hosted.get((await self._watcher.current(), domain))
         except (PostfixError, OSError) as error:
             raise CannotSign(f"we cannot tell whether Postfix hosts {domain}: {error}") from None
         if not is_hosted:
@@ -107,7 +104,6 @@ class Signers:
         return fault or ""
 
 
-async def _hosts(key: tuple[PostfixSnapshot, Domain]) -> tuple[list[bool], float]:
+async def _hosts(key: tuple[PostfixSnapshot, Domain]) -> tuple[bool, float]:
     snapshot, domain = key
-    # In a list, because the cache takes a false value for a missing one.
-    return [bool(await asyncio.to_thread(hosting.hosted, snapshot, [domain]))], _RECHECK_HOSTING
+    return bool(await ask_tables(lambda: hosting.hosted(snapshot, [domain]))), _RECHECK_HOSTING

@@ -15,6 +15,7 @@ from idmx_milter.postfix.border_rule import MARK_NAME
 from idmx_milter.postfix.border_watch import BorderWatch
 from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.threads import ask_tables
 from idmx_milter.protocol.domain import Domain, spellings
 from idmx_milter.runtime.caches import LookupCache
 
@@ -39,7 +40,7 @@ class Trust:
         self._watch = BorderWatch(directory, watcher.snapshot)
         self._looked_at, self._missed_edits = time.monotonic(), False
         self._turn = asyncio.Lock()
-        self._coverage: LookupCache[tuple[Border, Domain], list[bool]] = LookupCache(_look_up)
+        self._coverage: LookupCache[tuple[Border, Domain], bool] = LookupCache(_look_up)
 
     async def objection(self, mail: Mail, trusted_before: bool) -> str | None:
         """Why the message is not ours to sign, if it is not."""
@@ -95,7 +96,7 @@ class Trust:
         return None
 
     async def _covers(self, border: Border, domain: Domain) -> bool:
-        return (await self._coverage.get((border, domain)))[0]
+        return await self._coverage.get((border, domain))
 
     async def _admit(self, domain: Domain) -> None:
         if domain not in self._watch.admitted:
@@ -128,8 +129,7 @@ class Trust:
             return self._watch.backlog.is_delivering(sender)
 
 
-async def _look_up(key: tuple[Border, Domain]) -> tuple[list[bool], float]:
+async def _look_up(key: tuple[Border, Domain]) -> tuple[bool, float]:
     border, domain = key
-    covered = await asyncio.to_thread(border.covered, [domain])
-    # In a list, because the cache takes a false value for a missing one.
-    return [bool(covered)], _COVERAGE_LIFETIME if covered else _ABSENCE_LIFETIME
+    covered = await ask_tables(lambda: border.covered([domain]))
+    return bool(covered), _COVERAGE_LIFETIME if covered else _ABSENCE_LIFETIME

@@ -81,7 +81,9 @@ class LookupCache(Generic[Key, T]):
         return self._known.get(key)
 
     async def get(self, key: Key) -> T:
-        return self.peek(key) or await self._flights.join(key, lambda: self._fetch(key))
+        if (known := self.peek(key)) is not None:
+            return known
+        return await self._flights.join(key, lambda: self._fetch(key))
 
     async def _fetch(self, key: Key) -> T:
         value, lifetime = await self._look_up(key)

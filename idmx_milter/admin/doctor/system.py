@@ -64,7 +64,7 @@ def _permission_faults(subject: Subject) -> Iterator[Finding]:
             table_file.read(subject.postfix, table)
         except table_file.DamagedTable as damage:
             yield error(f"{table} is damaged, which stops all mail: {damage}", RUN_SETUP)
-    for key in (key for signing in config.signing.values() for key in signing.keys):
+    for key in config.signing.key_files:
         if key.path.exists() and key.path.stat().st_mode & stat.S_IRWXO:
             yield error(
                 f"every user can read {key.path}", f"chmod o= {key.path}, then rotate the key"

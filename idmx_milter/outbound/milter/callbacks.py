@@ -152,7 +152,9 @@ class Milter:
         verdict = triage(submission, known, may_wait=patience > 0)
         self._aliases.offer(verdict.maybe_aliases, known.postfix)
         if not verdict.look_up:
-            self._counts.add(MailPath.SMTP, len(verdict.remote))
+            for target in verdict.remote:
+                reason = verdict.reasons[target.domain] if target.domain else ""
+                self._counts.add(MailPath.SMTP, 1, target.domain or "", reason)
         elif patience and known.config.outbound.rollout.mode == "on":
             preparing = self._prefetch.prepare(submission, verdict, patience)
             self._wait(connection, preparing, DISCOVERY_WAIT + 1)

@@ -41,20 +41,24 @@ class RoutePrefetch:
         self._counts = counts
         self._lookups: SingleFlight[Domain, Decision | None] = SingleFlight()
         self._answered: set[Domain] = set()  # DNS has spoken; the rest is local work
-        self._in_vain: TtlCache[Domain, PostfixSnapshot] = TtlCache()
+        self._in_vain: TtlCache[Domain, tuple[PostfixSnapshot, str]] = TtlCache()
         self._silent_in_a_row = 0
         self._slow: TtlCache[Domain, bool] = TtlCache()
 
     def forget(self) -> None:
         self._in_vain.clear()
 
-    def without_idmx(self, postfix: PostfixSnapshot) -> frozenset[Domain]:
-        return frozenset(domain for domain, seen in self._in_vain.items() if seen is postfix)
+    def without_idmx(self, postfix: PostfixSnapshot) -> dict[Domain, str]:
+        return {domain: why for domain, (seen, why) in self._in_vain.items() if seen is postfix}
+
+    def _why_not(self, domain: Domain, postfix: PostfixSnapshot) -> str:
+        seen, why = self._in_vain.get(domain) or (None, "")
+        return why if seen is postfix else ""
 
     async def prepare(self, submission: Submission, triage: Triage, patience: float) -> None:
         """Looks its new domains up and waits a little for them, then counts the submission."""
         postfix = await self._watcher.current()
-        domains = {domain for domain in triage.look_up if self._in_vain.get(domain) is not postfix}
+        domains = {domain for domain in triage.look_up if not self._why_not(domain, postfix)}
         routed = {domain for domain in domains if self._discovery.routed_since(domain)}
         lookups = {domain: task for domain in domains - routed if (task := self._start(domain))}
         observing = self._config.current.outbound.rollout.mode == "observe"
@@ -68,7 +72,9 @@ class RoutePrefetch:
             routed = set()
         else:
             routed |= usable.keys()
-        self._counts.add(MailPath.SMTP, sum(t.domain not in routed for t in triage.remote))
+        for domain in (target.domain for target in triage.remote if target.domain not in routed):
+            reason = (triage.reasons[domain] or self._why_not(domain, postfix)) if domain else ""
+            self._counts.add(MailPath.SMTP, 1, domain or "", reason)
 
     def look_up_soon(self, domain: Domain) -> None:
         """For a domain that mail is on its way to, although no submission names it."""
@@ -135,5 +141,6 @@ class RoutePrefetch:
             self._answered.discard(domain)
         if decision.choice is not Choice.IDMX:
             longest = _ABSENT_FOR if decision.choice is Choice.ABSENT else _REFUSED_FOR
-            self._in_vain.set(domain, postfix, min(announcement.expires - time.time(), longest))
+            lifetime = min(announcement.expires - time.time(), longest)
+            self._in_vain.set(domain, (postfix, sanitize(decision.reason, 400)), lifetime)
         return decision

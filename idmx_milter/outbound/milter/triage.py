@@ -1,6 +1,7 @@
 """What the milter does with a submission at DATA. libmilter's threads decide it here, alone."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.message.mail import Address
@@ -8,6 +9,7 @@ from idmx_milter.outbound.milter.submission import Submission, Target
 from idmx_milter.postfix import names
 from idmx_milter.postfix.address_tables import has_aliases
 from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.protocol.capabilities import RECIPIENTS_FLOOR
 from idmx_milter.protocol.domain import Domain
 
 
@@ -17,7 +19,7 @@ class MilterSnapshot:
 
     config: Config
     postfix: PostfixSnapshot
-    without_idmx: frozenset[Domain] = frozenset()  # lately looked up in vain
+    without_idmx: Mapping[Domain, str] = field(default_factory=dict)  # lately, and why
     slow: frozenset[str] = frozenset()  # domains whose answer is not worth waiting for
     held_ports: frozenset[int | None] = frozenset()  # their mail must pass through the queue
 
@@ -28,6 +30,7 @@ class Triage:
     look_up: set[Domain]
     maybe_aliases: list[str]
     collect: bool  # the milter may deliver it, and so needs its content
+    reasons: Mapping[Domain, str]  # for SMTP; empty for a domain that is yet to be looked up
 
 
 def triage(submission: Submission, known: MilterSnapshot, may_wait: bool) -> Triage:
@@ -35,10 +38,12 @@ def triage(submission: Submission, known: MilterSnapshot, may_wait: bool) -> Tri
     config, rollout = known.config, known.config.outbound.rollout
     remote = [target for target in submission.targets if _is_remote(target, known)]
     domains = {target.domain for target in remote if target.domain}
-    look_up = {d for d in domains - known.without_idmx if not rollout.exclusion(d)}
+    reasons = {d: rollout.exclusion(d) or known.without_idmx.get(d, "") for d in domains}
+    look_up = {d for d, reason in reasons.items() if not reason}
     collect = (
         may_wait
         and config.outbound.direct
+        and len(submission.targets) <= RECIPIENTS_FLOOR  # more may take several round trips
         and any(
             target.mailer == names.TRANSPORT and target.domain not in known.slow
             for target in submission.targets
@@ -49,7 +54,7 @@ def triage(submission: Submission, known: MilterSnapshot, may_wait: bool) -> Tri
     # For `sendmail` mail, Postfix does not say which recipients are its own.
     leaving = (names.TRANSPORT, known.postfix.default_transport)
     own = [target.path.bare for target in submission.targets if target.mailer not in leaving]
-    return Triage(remote, look_up, own if has_aliases(known.postfix) else [], collect)
+    return Triage(remote, look_up, own if has_aliases(known.postfix) else [], collect, reasons)
 
 
 def _is_remote(target: Target, known: MilterSnapshot) -> bool:

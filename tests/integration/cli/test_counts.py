@@ -37,7 +37,7 @@ def test_status_has_reasons_for_smtp_and_each_domain(host):
     report = host.cli_json("status")
     reasons = {row["reason"]: (row["recipients"], row["example"]) for row in report["smtp_reasons"]}
     assert reasons.pop("idmx.DOMAIN does not serve IDMX v1") == (1, "newer.test")
-    assert [count for count, _ in reasons.values()] == [1]
+    assert reasons == {"no SVCB record at _idmx.DOMAIN": (1, "mx.test")}
     good, newer = report["domains"]
     assert (good["domain"], good["idmx"], good["idmx_direct"]) == ("good.test", 3, 2)
     assert 0 < good["median_seconds"] <= good["p95_seconds"]

@@ -174,6 +174,7 @@ def test_a_login_counts_without_mynetworks_and_behind_a_filter(scene, host, peer
     main = {"content_filter": "smtp:[127.0.0.1]:10024", "header_checks": NO_RECEIVED}
     with scene.changed(return_port, mynetworks="", **main):
         set_up(host)
+        host.wait_for_border()
         assert logged_in_way() == TRANSPORT
         assert forwarded(source="127.0.0.1") == FALLBACK
 

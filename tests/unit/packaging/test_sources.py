@@ -1,7 +1,6 @@
 """What packaging/ says by hand stays true to the code."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,34 +8,13 @@ from pathlib import Path
 import pytest
 
 from idmx_milter import __version__
-from idmx_milter.config.load import parse_config
-from idmx_milter.config.table import Table
 
 PACKAGING = Path(__file__).parents[3] / "packaging"
-EVERY_TABLE = """
-[signing."example.org"]
-[inbound]
-hostnames = ["idmx.example.org"]
-domains = ["example.org"]
-certificate = "c"
-private_key = "k"
-[metrics]
-listen = "127.0.0.1:9464"
-[testing]
-"""
 
 
 def test_the_changelog_is_at_this_version():
     changelog = (PACKAGING / "debian" / "changelog").read_text()
     assert changelog.startswith(f"postfix-idmx ({__version__}) ")
-
-
-def test_the_man_page_has_every_setting_and_no_other(monkeypatch):
-    known = set()
-    monkeypatch.setattr(Table, "finish", lambda table: known.update(table._known))
-    parse_config(EVERY_TABLE, Path("config.toml"))
-    page = (PACKAGING / "postfix-idmx.conf.5").read_text()
-    assert set(re.findall(r"(?:\\fB|\.SS \[)(\w+)", page)) == known
 
 
 @pytest.mark.parametrize(

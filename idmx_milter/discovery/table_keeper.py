@@ -89,7 +89,7 @@ class TableKeeper:
         )
 
     def _have_postfix_reopen(self) -> None:
-        """A reload also ends master's throttle and the cached failures, but it takes root."""
+        """A reload also ends the cached failures, but it takes root."""
         postfix = self._watcher.postfix
         if os.geteuid() == 0:
             postfix.reload()

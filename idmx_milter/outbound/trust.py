@@ -83,10 +83,10 @@ class Trust:
         local, _, written = mail.sender.written.rpartition("@")
         # Postfix looks such a sender up under another domain than the one we would sign for.
         if _ROUTE.search(local) or written.encode().lower().decode() not in spellings(domain):
-            return "its sender address names a route, or spells its domain unusually"
+            return "its sender address has %, ! or a quoted @, or an unusual spelling of its domain"
         if not await self._covers(border, domain):
             await self._dismiss(domain)
-            return f"there is no signing key for {domain}, or it is new and you must {RUN_SETUP}"
+            return f"there is no signing key for {domain}; if you have just added one, {RUN_SETUP}"
         if mail.queued or border.has_filter:
             if not border.names(domain):
                 await self._admit(domain)

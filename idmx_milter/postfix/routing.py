@@ -20,7 +20,7 @@ _ANY_SENDER = "postmaster@sender.invalid"
 class Obstacle(enum.Enum):
     NONE = enum.auto()
     ROUTE = enum.auto()  # it is our own, or the operator sends it somewhere
-    RELAY = enum.auto()  # it goes to relayhost, as the fallback does
+    RELAY = enum.auto()  # it goes by a general route, as the fallback does
     TLS = enum.auto()  # it must go by authenticated TLS
     PAUSE = enum.auto()  # the operator has stopped outgoing mail
     DOUBT = enum.auto()  # the answer cannot be had
@@ -92,11 +92,11 @@ def general_ruling(snapshot: PostfixSnapshot, override_relayhost: bool) -> Rulin
         return None
     mend = "; outbound.override_relayhost = true would allow IDMX"
     if next_hop or not settings.smtp_service:
-        return Ruling(Obstacle.ROUTE, f"default_transport is {settings['default_transport']}{mend}")
+        return Ruling(Obstacle.RELAY, f"default_transport is {settings['default_transport']}{mend}")
     if settings["relayhost"]:
         return Ruling(Obstacle.RELAY, f"relayhost is set{mend}")
     if _ignores_dns(snapshot):
-        return Ruling(Obstacle.ROUTE, f"Postfix's SMTP client does not ask DNS{mend}")
+        return Ruling(Obstacle.RELAY, f"Postfix's SMTP client does not ask DNS{mend}")
     return None
 
 

@@ -86,7 +86,7 @@ class Scene(Peers):
 
     def drain(self):
         for host in filter(None, (self.host, self.mx, self._relay)):
-            host.drain()
+            host.drain(timeout=75)  # qmgr keeps a route for 30 s
 
     def ways(self, tag):
         """Once all queues are empty: each recipient's way. Nobody may have two copies."""

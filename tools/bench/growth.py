@@ -31,11 +31,10 @@ def policy(rig, plan):
     def look_up(prepared):
         host, domains = prepared
         asked = [domains[index * 7919 % len(domains)] for index in range(count)]  # scattered
-        socket = host.queue_dir / names.POLICY_SOCKET
-        table = host.postconf("-h", "transport_maps").replace(names.POLICY_SOCKET, str(socket))
+        table = host.postconf("-h", "transport_maps")
         keys = "\n".join([*asked, ""]).encode()
         began = time.monotonic()
-        printed = host.tool("postmap", "-q", "-", table, input=keys)
+        printed = host.tool("postmap", "-q", "-", table, input=keys, cwd=host.queue_dir)
         elapsed = time.monotonic() - began
         assert printed.splitlines() == [f"{d}\t{names.route_for(d)}" for d in asked], printed[:200]
         return 1e6 * elapsed / count

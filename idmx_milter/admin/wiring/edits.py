@@ -108,6 +108,8 @@ def _outbound_parameters(
             changes[name] = _TRANSPORT_MAPS.sub(lambda _: own_maps, value).strip()
     for name in _MILTER_LISTS:
         changes[name] = _milter_last(main.get(name, ""))
+    # A routes table that is cut short crashes trivial-rewrite, and no reload ends master's pause.
+    changes["service_throttle_time"] = main.get("service_throttle_time", "1s")
     return changes | TRANSPORT_PARAMETERS
 
 

@@ -55,6 +55,8 @@ def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:
         yield "default_filter_nexthop is set, so mail that falls back would go there, not to the MX"
     if by_sender and postfix.smtp["smtp_generic_maps"]:
         yield "smtp_generic_maps would hide the sender from the sender-dependent tables"
+    if _logs_in_by_sender(postfix.smtp) and postfix.smtp["smtp_generic_maps"]:
+        yield "smtp_generic_maps would hide the sender from smtp_sender_dependent_authentication"
     # In relay_domains, for one, our routes would open a relay.
     for name in sorted(postfix.settings.parameters, key=lambda name: name not in DOMAIN_LISTS):
         if name not in MAY_NAME_OUR_ROUTES and is_our_table(settings[name]):
@@ -65,6 +67,10 @@ def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:
     if own_route and not fallback_asks_us(postfix):
         yield f"{names.FALLBACK_SMTPD} cannot take the route that Postfix would choose{_RUN_SETUP}"
     yield from _hiding_requiretls(postfix)
+
+
+def _logs_in_by_sender(smtp: Settings) -> bool:
+    return all(map(smtp.enabled, ("smtp_sasl_auth_enable", "smtp_sender_dependent_authentication")))
 
 
 def _not_taken_over(postfix: PostfixSnapshot) -> Iterator[str]:

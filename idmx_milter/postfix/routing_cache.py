@@ -1,6 +1,6 @@
 """Postfix's routing decisions for a running daemon, with few `postmap` processes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.postfix.routing import Ruling, rule_on
@@ -12,6 +12,7 @@ from idmx_milter.postfix.sender_routes import (
 )
 from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.postfix.threads import ask_tables
+from idmx_milter.postfix.verp import unexpanded
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import BatchCache
 
@@ -34,12 +35,24 @@ class PostfixRouting:
         override = self._config.current.outbound.override_relayhost
         return await ask_tables(lambda: rule_on(domains, postfix, override))
 
-    async def route_of(self, sender: str, postfix: PostfixSnapshot) -> SmtpRoute:
-        """Raises PostfixError if a table cannot be read."""
+    async def route_of(
+        self, sender: str, recipients: Sequence[str], postfix: PostfixSnapshot
+    ) -> SmtpRoute:
+        """`recipients` are those of a delivery from the queue, where VERP may have acted.
+
+        Raises PostfixError if a table cannot be read.
+        """
+        usual = route_without_tables(postfix)
         if not has_sender_tables(postfix.routing):
-            return route_without_tables(postfix)
+            return usual
         self._follow(postfix)
-        return await self._routes.get(sender)
+        routes, delimiters = self._routes, postfix.settings["verp_delimiter_filter"]
+        originals = unexpanded(sender, recipients[0], delimiters) if len(recipients) == 1 else []
+        # Only Postfix knows whether it was VERP, so a route for any of these counts.
+        for each in (*originals, sender):
+            if (route := await routes.get(each)) != usual:
+                return route
+        return usual
 
     def _follow(self, postfix: PostfixSnapshot) -> None:
         """What was answered under other settings is forgotten."""

@@ -64,12 +64,19 @@ def fallback_filter(route: SmtpRoute, postfix: PostfixSnapshot) -> str | None:
     settings = postfix.settings
     service = settings.service(route.transport)
     if service and service == settings.smtp_service:
-        if route.next_hop == settings["relayhost"]:
-            return None
-        return f"{names.FALLBACK_TRANSPORT}:{route.next_hop}"
-    if service and applied_already(service, settings):
-        return f"{names.clone_of(service.name)}:{route.next_hop}"
-    return str(route)
+        clone = names.FALLBACK_TRANSPORT
+    elif service and applied_already(service, settings):
+        clone = names.clone_of(service.name)
+    else:
+        return str(route)
+    # A pause counts for more than a second rewrite. Mail that has passed a pause of our own
+    # transport was flushed by the operator, and is meant to leave.
+    paused = postfix.deferred_transports
+    if route.transport in paused and clone not in paused and names.TRANSPORT not in paused:
+        return str(route)
+    if clone == names.FALLBACK_TRANSPORT and route.next_hop == settings["relayhost"]:
+        return None
+    return f"{clone}:{route.next_hop}"
 
 
 def applied_already(service: Service, settings: Settings) -> list[str]:

@@ -14,6 +14,7 @@ from idmx_milter.protocol.domain import Domain, is_within
 _UNAUTHENTICATED = ("", "none", "may", "encrypt", "dane")
 _USUAL_MATCH = {"verify": ["hostname"], "secure": ["nexthop", "dot-nexthop"]}
 _INSIDE_THE_DOMAIN = ("nexthop", "dot-nexthop")
+_PER_SITE = "verify (assumed, since smtp_tls_per_site is set)"
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,11 @@ def demand_of(policy: str | None, smtp: Settings) -> TlsDemand | None:
 
 
 def _global_level(smtp: Settings) -> str:
-    obsolete = smtp.enabled("smtp_enforce_tls") or smtp["smtp_tls_per_site"]
-    return smtp["smtp_tls_security_level"] or ("verify" if obsolete else "")
+    enforced = smtp.enabled("smtp_enforce_tls")
+    level = smtp["smtp_tls_security_level"] or ("verify" if enforced else "")
+    # That table overrides the level. Its keys may be MX hosts, so it may speak for any domain.
+    per_site = smtp["smtp_tls_per_site"] and not smtp["smtp_tls_policy_maps"]
+    return _PER_SITE if per_site and level.lower() in _UNAUTHENTICATED else level
 
 
 def _matches(pattern: str, target: str, domain: Domain) -> bool:

@@ -22,7 +22,8 @@ class Fallback:
 
     async def hand_over(self, mail: Mail, recipients: Sequence[Address]) -> list[Reply]:
         """For SMTP. Returns Postfix's last word on each recipient. Raises SmtpError."""
-        if not fallback_asks_us(self._watcher.snapshot) and await self._filter(mail.written_sender):
+        sender, written = mail.written_sender, [to.written for to in recipients]
+        if not fallback_asks_us(self._watcher.snapshot) and await self._filter(sender, written):
             raise SmtpError("it would take the wrong route; run 'postfix-idmx setup'")
         # The HELO name stays with the message, and keeps a requeued copy on SMTP.
         content = mail.content
@@ -56,15 +57,16 @@ class Fallback:
     async def _action(self, request: dict[str, str]) -> str:
         if request.get("helo_name") == names.RECEIPT_HELO:
             return f"FILTER {names.TRANSPORT}:unix:{names.RECEIPT_SOCKET}"
+        only = request.get("recipient")  # empty if there are several
         try:
-            content_filter = await self._filter(request.get("sender", ""))
+            content_filter = await self._filter(request.get("sender", ""), [only] if only else [])
         except (PostfixError, OSError) as error:
             return f"DEFER {sanitize(str(error))}"
         return f"FILTER {content_filter}" if content_filter else "DUNNO"
 
-    async def _filter(self, sender: str) -> str | None:
+    async def _filter(self, sender: str, recipients: Sequence[str]) -> str | None:
         postfix = await self._watcher.current()
-        return fallback_filter(await self._routing.route_of(sender, postfix), postfix)
+        return fallback_filter(await self._routing.route_of(sender, recipients, postfix), postfix)
 
     async def _send(
         self,

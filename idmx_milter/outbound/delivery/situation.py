@@ -64,7 +64,7 @@ class Situations:
             preferred = sanitize(str(signer), 400) if isinstance(signer, CannotSign) else ""
         relayed = reason if decision.choice is Choice.RELAYED else None
         if decision.choice is not Choice.POSTFIX:
-            relayed = relayed or await self._own_route(mail)
+            relayed = relayed or await self._own_route(mail, addresses)
         facts = Facts(
             outbound.schedule,
             rerouted=reason if decision.choice is Choice.POSTFIX else None,
@@ -78,12 +78,13 @@ class Situations:
         )
         return Situation(facts, decision, signer)
 
-    async def _own_route(self, mail: Mail) -> str | None:
+    async def _own_route(self, mail: Mail, addresses: Sequence[Address]) -> str | None:
         """Why this message must go by SMTP, whatever its domain."""
         if any(map(_REQUIRE_TLS.match, mail.content.fields())):
             return "its sender demands REQUIRETLS, which IDMX cannot pass on"
         postfix, override = self._watcher.snapshot, self._config.current.outbound.override_relayhost
-        route = await self._routing.route_of(mail.written_sender, postfix)
+        recipients = [address.written for address in addresses] if mail.queued else []
+        route = await self._routing.route_of(mail.written_sender, recipients, postfix)
         if keeps_off_idmx(route, postfix, override):
             return sanitize(f"a sender-dependent table routes its sender to {route}")
         return None

@@ -36,6 +36,13 @@ def test_the_global_level_counts_and_so_does_an_exception_to_it(scene, host):
         assert scene.way(f"bob@{excepted}") == TRANSPORT
 
 
+def test_the_obsolete_per_site_table_counts_beside_a_level(scene, host, domain):
+    table = host.table("sites", "mx.plain.test MUST")
+    with scene.changed(smtp_tls_security_level="may", smtp_tls_per_site=table, smtp_tls_loglevel=1):
+        assert scene.way(f"bob@{domain}") in BY_SMTP
+        assert host.log_lines("Verified TLS connection established to mx.plain.test")
+
+
 def test_an_endpoint_inside_the_domain_or_named_in_only_satisfies_the_policy(scene):
     scene.advertise("peer.test", scene.receiver.name)
     named = scene.new_domain()

@@ -87,3 +87,53 @@ def test_where_a_senders_route_cannot_be_kept_mail_stays_with_postfix(scene, hos
         assert scene.way(f"bob@{domain}") == SMTP
         assert scene.way(f"bob@{domain}", sender="bob@a.test") == RELAY
         assert reason in host.cli("doctor", check=False).stdout
+
+
+def test_generic_maps_may_not_hide_the_sender_from_its_login(scene, host):
+    with (
+        scene.configured(outbound={"override_relayhost": True}),
+        scene.changed(
+            relayhost=scene.relay,
+            smtp_generic_maps="inline:{bob@a.test=ops@a.test}",
+            smtp_sasl_auth_enable="yes",
+            smtp_sender_dependent_authentication="yes",
+            smtp_sasl_password_maps="inline:{carol@a.test=carol:secret}",
+        ),
+    ):
+        assert "would hide the sender" in host.cli("discover", "x.old.test", check=False).stdout
+        mail = scene.only_copy(host.send("bob@x.old.test", sender="bob@a.test"))
+        assert b"idmx-fallback" not in mail.head
+
+
+def test_a_paused_transport_is_not_bypassed_by_its_clone(scene, host, peer):
+    checks = host.table("marks", "/^Subject:/ PREPEND X-Checked: yes", "regexp")
+    main = {"sender_dependent_default_transport_maps": "inline:{bob@a.test=strict:}"}
+    with scene.changed(STRICT, smtp_header_checks=checks, defer_transports="strict", **main):
+        run_setup(host)
+        scene.wait_for_route(peer)
+        tag = host.send(f"paused@{peer}", sender="bob@a.test")
+        host.wait_for_deferral(f"paused@{peer}", "deferred transport")
+        assert not list(scene.copies(tag))
+        host.tool("postqueue", "-f")  # which lifts the pause for what is queued
+        assert scene.ways(tag) == {f"paused@{peer}": FALLBACK}
+        host.postconf(defer_transports="strict idmx-smtp-strict")
+        reload_wholly(host)
+        tag = host.send(f"both@{peer}", sender="bob@a.test")
+        host.wait_for_deferral(f"both@{peer}", "deferred transport")
+        host.tool("postqueue", "-f")
+        assert scene.only_copy(tag).fields("X-Checked") == ["yes"]
+
+
+def test_verp_mail_takes_the_route_of_the_sender_that_it_was_made_from(scene, host, peer):
+    with scene.changed(
+        sender_dependent_relayhost_maps=f"inline:{{list@a.test={scene.relay}}}",
+        virtual_alias_maps=f"inline:{{team@alias.test=member@{peer}}}",
+    ):
+        scene.wait_for_route(peer)
+        for sender, expected in (("list@a.test", RELAY), ("list-news@a.test", TRANSPORT)):
+            for delimiters in ("-=", "+="):
+                options = {"sender": sender, "by": "sendmail", "options": [f"-XV{delimiters}"]}
+                assert scene.way(f"b-ob@{peer}", **options) == expected, options
+        options = {"sender": "list@a.test", "by": "sendmail", "options": ["-XV-="]}
+        assert scene.way("bob@plain.test", **options) == RELAY
+        assert scene.ways(host.send("team@alias.test", **options)) == {f"member@{peer}": RELAY}

@@ -13,6 +13,7 @@ ENDPOINTS = {
     "signed": ("other.test", True),
 }
 ALL = "inside provider signed"
+PER_SITE = {"smtp_tls_per_site": "lmdb:/sites"}
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,10 @@ ALL = "inside provider signed"
         ("verify", {}, "inside signed"),
         ("Secure", {}, "inside signed"),
         (None, {"smtp_enforce_tls": "yes"}, "inside signed"),
+        (None, PER_SITE, "inside signed"),
+        (None, PER_SITE | {"smtp_tls_security_level": "May"}, "inside signed"),
+        (None, PER_SITE | {"smtp_tls_security_level": "dane-only"}, "signed"),
+        (None, PER_SITE | {"smtp_tls_policy_maps": "lmdb:/policies"}, ALL),
         ("secure match=.provider.test", {}, "provider signed"),
         (
             "secure match=mx.provider.test:IN.provider.test servername=hostname",

@@ -15,13 +15,14 @@ from idmx_milter.admin.doctor.finding import (
     warning,
 )
 from idmx_milter.admin.wiring import editor, forged_results
+from idmx_milter.admin.wiring.port_25 import public_listeners, smtpd_of
 from idmx_milter.admin.wiring.receiving import public_smtpd
 from idmx_milter.inbound.authserv import authserv_ids
 from idmx_milter.inbound.inject.choice import postfix_problem
 from idmx_milter.inbound.inject.clients import STAND_IN, Client
 from idmx_milter.inbound.inject.entrance import entrance, entrance_problem
 from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import RESTRICTION_LISTS
+from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings
 
 _DEFERRING = {
     "check_policy_service": "if that service greylists, IDMX mail waits too",
@@ -32,6 +33,7 @@ _AS_ON_PORT_25 = {
     "smtpd_tls_security_level": "rules that demand TLS can refuse IDMX mail",
     "smtpd_sasl_auth_enable": "rules about logins can be skipped, with a warning for each message",
 }
+_RULES = (*RESTRICTION_LISTS, "smtpd_milters", "content_filter", "smtpd_proxy_filter")
 
 
 def injection(subject: Subject) -> list[Finding]:
@@ -39,6 +41,7 @@ def injection(subject: Subject) -> list[Finding]:
     return [
         *or_ok(faults, "Postfix takes mail from the bridge, up to 25 MiB"),
         *_forgeries(subject),
+        *_lost_results(subject),
     ]
 
 
@@ -86,6 +89,43 @@ def _forgeries(subject: Subject) -> Iterator[Finding]:
             yield warning(f"{danger}: it has no_header_body_checks", mend)
 
 
+def _lost_results(subject: Subject) -> Iterator[Finding]:
+    inbound, settings = subject.config.inbound, subject.settings
+    assert inbound
+    smtpd = settings.seen_by(settings.service(names.INBOUND_SMTPD))
+    if tables := smtpd.items("smtpd_milter_maps"):
+        yield note(
+            f"for a client that {tables[0]} lists, idmx=pass is not put back if a milter removes it"
+        )
+    cleanup = settings.seen_by(settings.service(smtpd["cleanup_service_name"]))
+    # With milters, the bridge is the last of them and puts the field back.
+    restored = not all(map(names.is_our_milter, smtpd.items("smtpd_milters")))
+    if restored or "no_header_body_checks" in smtpd.items("receive_override_options"):
+        return
+    true = [
+        f"Authentication-Results: {host}; idmx=pass header.d=example.net header.s=s1"
+        for host in authserv_ids(inbound, settings)
+    ]
+    found = subject.postfix.lookup(cleanup.items("header_checks"), true, settings.queue_directory)
+    if any(action.upper().startswith(("IGNORE", "STRIP")) for action in found.values()):
+        yield warning(
+            "header_checks removes the bridge's Authentication-Results, so no mail has idmx=pass",
+            "put this rule before yours: /^Authentication-Results: [^;]+; idmx=pass / DUNNO",
+        )
+
+
+def _rival_listeners(settings: Settings) -> Iterator[Finding]:
+    listeners = public_listeners(settings)
+    smtpds = [settings.seen_by(smtpd_of(listener, settings.services)) for listener in listeners]
+    for listener, smtpd in zip(listeners, smtpds, strict=True):
+        if differing := [name for name in _RULES if smtpd.items(name) != smtpds[0].items(name)]:
+            yield warning(
+                f"{listeners[0].name} and {listener.name} differ in {differing[0]},"
+                " and IDMX mail follows only the first",
+                f"put the one that your MX record leads to first in master.cf, then {RUN_SETUP}",
+            )
+
+
 def restrictions(subject: Subject) -> list[Finding]:
     settings = subject.settings
     smtpd = settings.seen_by(settings.service(names.INBOUND_SMTPD))
@@ -98,6 +138,7 @@ def restrictions(subject: Subject) -> list[Finding]:
         for name, effect in _AS_ON_PORT_25.items()
         if smtpd[name] != public[name]
     ]
+    findings += _rival_listeners(settings)
     findings += [
         note(f"{parameter} has {word}: {effect}")
         for parameter in RESTRICTION_LISTS

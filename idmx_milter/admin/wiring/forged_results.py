@@ -3,15 +3,17 @@
 A header check for all mail would also remove the true field, when the message comes in and again
 after each filter. So only the smtpd services that strangers reach get it, through a copy of their
 cleanup service. In front of a proxy filter there is no cleanup, and behind it both kinds of mail
-share one. There the bridge adds a secret to its field, which the check takes off again.
+share one. There the bridge adds a secret to its field, which the check takes off again. The same
+goes for a port that is open to strangers, and where a filter may hand mail back.
 """
 
 from collections.abc import Mapping, Sequence
 
+from idmx_milter.admin.wiring.port_25 import refuses_strangers
 from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.authserv import authserv_ids
 from idmx_milter.postfix import border_rule, names
-from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings, port_of
+from idmx_milter.postfix.settings import Settings, port_of
 from idmx_milter.postfix.syntax import Service, reference_to
 
 TABLE = "idmx_forged_results"
@@ -20,6 +22,11 @@ _SOLE_CHECK = f"{_COPY}sole-"  # a copy without the operator's checks
 _CLEANUP, _OVERRIDES = "cleanup_service_name", "receive_override_options"
 _NO_CHECKS = "no_header_body_checks"
 _LIFTED = f"idmx_{_NO_CHECKS}"  # empty; it stands where that word stood, for the undo
+# An attached message is part of the body, which a DKIM signature covers. Its fields meet
+# $header_checks too, so a table in front of that answers for those that ours would change.
+_NESTED, _SPARING = "nested_header_checks", "idmx_nested_checks"
+_HOOK = names.HEADER_CHECKS_HOOK
+_SPARING_TABLE = f"${{{_HOOK}?{{pipemap:{{${_HOOK}, static:DUNNO}}}}}}"
 
 _FIELD = "^Authentication-Results:"
 _BEFORE_NAME = _FIELD + '["[:space:]]*([(].*[)"[:space:]])?'
@@ -35,12 +42,15 @@ def with_removal(
 ) -> tuple[dict[str, str], list[Service]]:
     """The parameters to set, and all services."""
     guarded = {service.key: service for service in places_for_check(settings)}
-    returns = any(_takes_mail_back(service, settings) for service in guarded.values())
+    returns = any(_may_take_mail_back(service, settings) for service in guarded.values())
     parameters = {
         "header_checks": _with_hook(main.get("header_checks", "")),
-        names.HEADER_CHECKS_HOOK: "",
+        _HOOK: "",
         TABLE: _table(inbound, settings, with_secret=returns),
+        _SPARING: _SPARING_TABLE,
     }
+    if (nested := _sparing(main.get(_NESTED, "$header_checks"))) != main.get(_NESTED):
+        parameters[_NESTED] = nested
     if returns:
         parameters[names.RESULTS_SECRET] = secret
     wired, copies = [], {}
@@ -50,7 +60,7 @@ def with_removal(
         if cleanup and not settings.seen_by(service)["smtpd_proxy_filter"]:
             overrides = service.options.get(_OVERRIDES, "")
             unchecked = _NO_CHECKS in overrides
-            copy = _sole_check(cleanup) if unchecked else _added_check(cleanup, main)
+            copy = _sole_check(cleanup) if unchecked else _added_check(cleanup)
             copies[copy.key] = copy
             service = service.with_options({_CLEANUP: copy.name})
             if unchecked:
@@ -77,44 +87,49 @@ def places_for_check(settings: Settings) -> list[Service]:
     """The smtpd services whose cleanup must have it. One with a proxy filter cannot."""
     entries = _strangers_entries(settings)
     proxied = [entry for entry in entries if settings.seen_by(entry)["smtpd_proxy_filter"]]
-    returns = [s for s in settings.services if proxied and _takes_mail_back(s, settings)]
-    return [entry for entry in entries if entry not in proxied] + (returns or proxied)
+    returns = [s for s in settings.services if _may_take_mail_back(s, settings)]
+    if not proxied and not any(entry in returns for entry in entries):
+        return entries
+    # The bridge will add the secret, so every way back must take it off.
+    return [entry for entry in entries if entry not in proxied + returns] + (returns or proxied)
 
 
 def has_check(cleanup: Service, main: Mapping[str, str]) -> bool:
     """Both are unexpanded."""
     own = {**main, **cleanup.options}
-    hooked = reference_to(names.HEADER_CHECKS_HOOK).search(own.get("header_checks", ""))
-    return bool(hooked and reference_to(TABLE).search(own.get(names.HEADER_CHECKS_HOOK, "")))
+    hooked = reference_to(_HOOK).search(own.get("header_checks", ""))
+    return bool(hooked and reference_to(TABLE).search(own.get(_HOOK, "")))
 
 
 def _strangers_entries(settings: Settings) -> list[Service]:
     """The operator's smtpd services that may take a stranger's mail from the network."""
-
-    def refuses_strangers(smtpd: Settings) -> bool:
-        return any(border_rule.walk(smtpd.items(name), smtpd).refused for name in RESTRICTION_LISTS)
-
     return [
         service
         for service in settings.services
         if service.command == "smtpd"
         and not names.is_our_service(service)
-        and not _takes_mail_back(service, settings)
+        and not border_rule.is_return_port(service, settings)
         and not refuses_strangers(settings.seen_by(service))
     ]
 
 
-def _takes_mail_back(service: Service, settings: Settings) -> bool:
+def _may_take_mail_back(service: Service, settings: Settings) -> bool:
     """From a filter, which may be in another container. IDMX mail passes there too."""
     seen = settings.seen_by(service)
     return (
         service.command == "smtpd"
         and not names.is_our_service(service)
-        and bool(border_rule.filters(settings))
+        and not all(_is_piped(name, settings) for name in border_rule.filters(settings))
         and not (seen["content_filter"] or seen["smtpd_proxy_filter"])
         and service.fields[1] != "pass"
         and port_of(service) not in (25, 465, 587)
     )
+
+
+def _is_piped(content_filter: str, settings: Settings) -> bool:
+    """Such a filter hands mail back by sendmail, where nothing would take the secret off."""
+    transport = settings.service(content_filter.partition(":")[0])
+    return bool(transport and transport.command == "pipe")
 
 
 def _table(inbound: Inbound, settings: Settings, with_secret: bool) -> str:
@@ -130,29 +145,30 @@ def _table(inbound: Inbound, settings: Settings, with_secret: bool) -> str:
     return f"regexp:{{{', '.join(f'{{{rule}}}' for rule in rules)}}}"
 
 
-def _with_hook(checks: str) -> str:
+def _with_hook(checks: str, hook: str = _HOOK) -> str:
     """The operator's list stays in one place, so that later edits apply to all mail."""
     separator = ", " if " " in checks else ","
-    return separator.join(filter(None, [f"${names.HEADER_CHECKS_HOOK}", checks]))
+    return separator.join(filter(None, [f"${hook}", checks]))
 
 
-def _added_check(cleanup: Service, main: Mapping[str, str]) -> Service:
-    own = {"nested_header_checks": "$header_checks", **main, **cleanup.options}
-    checks, options = own.get("header_checks", ""), {names.HEADER_CHECKS_HOOK: f"${TABLE}"}
+def _sparing(nested: str) -> str:
+    exposed = reference_to("header_checks").search(nested)
+    spared = reference_to(_SPARING).search(nested)
+    return _with_hook(nested, _SPARING) if exposed and not spared else nested
+
+
+def _added_check(cleanup: Service) -> Service:
+    options = {_HOOK: f"${TABLE}"}
     if "header_checks" in cleanup.options:
-        options["header_checks"] = _with_hook(checks)
-    # An attached message is part of the body, which a DKIM signature covers.
-    nested, count = reference_to("header_checks").subn(
-        lambda _: checks, own["nested_header_checks"]
-    )
-    if count:
-        options["nested_header_checks"] = nested
+        options["header_checks"] = _with_hook(cleanup.options["header_checks"])
+    if _NESTED in cleanup.options:
+        options[_NESTED] = _sparing(cleanup.options[_NESTED])
     return _renamed(cleanup, _COPY).with_options(options)
 
 
 def _sole_check(cleanup: Service) -> Service:
     others = dict.fromkeys(("mime_header_checks", "nested_header_checks", "body_checks"), "")
-    ours = {names.HEADER_CHECKS_HOOK: f"${TABLE}", "header_checks": _with_hook("")}
+    ours = {_HOOK: f"${TABLE}", "header_checks": _with_hook("")}
     return _renamed(cleanup, _SOLE_CHECK).with_options(ours | others)
 
 

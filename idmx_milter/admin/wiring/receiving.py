@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from idmx_milter.admin.wiring.port_25 import public_listeners, smtpd_of
+from idmx_milter.inbound.inject.choice import HEADROOM
 from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import port_of
+from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service
+from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR
 
-_LOOPBACK = ("127.", "[127.", "[::1]", "localhost:")
+LEAST_SIZE_LIMIT = MESSAGE_SIZE_FLOOR + HEADROOM
 _KEEPER = (
     f"{{ unix:{names.KEEPER_SOCKET}, protocol=6, default_action=accept,"
     " connect_timeout=2s, command_timeout=4s, content_timeout=10s }"
@@ -57,27 +60,18 @@ _POSTSCREEN_OPTIONS = {
 
 
 def _port_25(services: Sequence[Service]) -> Service | None:
-    """The smtpd or postscreen that takes mail from the internet."""
-    servers = [s for s in services if s.command in ("smtpd", "postscreen") and port_of(s) == 25]
-    # Behind a load balancer or a port mapping, it may listen elsewhere.
-    servers += [s for s in services if s.command == "postscreen" and not names.is_our_service(s)]
-    # An entry for local programs may stand beside it, with their filters switched off.
-    return min(servers, key=lambda server: server.name.startswith(_LOOPBACK), default=None)
+    return next(iter(public_listeners(Settings({}, tuple(services)))), None)
 
 
 def public_smtpd(services: Sequence[Service]) -> Service | None:
     """The smtpd that takes mail from the internet, on port 25 or behind postscreen."""
-    front = _port_25(services)
-    if not front or front.command == "smtpd":
-        return front
-    behind = [s for s in services if s.fields[1] == "pass" and not names.is_our_service(s)]
-    name = front.options.get("smtpd_service_name", "smtpd")
-    return min(behind, key=lambda server: server.name != name, default=None)
+    return smtpd_of(_port_25(services), services)
 
 
 def inbound_services(services: Sequence[Service], log_name: str) -> list[Service]:
     """Copies of what serves port 25, with its overrides, and so with its filters."""
-    front, public = _port_25(services), public_smtpd(services)
+    front = _port_25(services)
+    public = _with_room(smtpd_of(front, services))
     logs_as = {"syslog_name": f"{log_name}/$service_name"}
     if not front or front.command == "smtpd":
         options = {"smtpd_upstream_proxy_protocol": "haproxy"} | _SMTPD_OPTIONS | logs_as
@@ -90,6 +84,15 @@ def inbound_services(services: Sequence[Service], log_name: str) -> list[Service
         # An address of a family that it lacks would end the dnsblog that port 25 relies on.
         _copy(dnsblog, names.INBOUND_DNSBLOG, "unix - - {} - 0 dnsblog", {"inet_protocols": "all"}),
     ]
+
+
+def _with_room(smtpd: Service | None) -> Service | None:
+    """Port 25 may keep a size limit of its own that is too low for IDMX."""
+    if not smtpd or (limit := smtpd.options.get("message_size_limit")) is None:
+        return smtpd
+    if limit.isdecimal() and not 0 < int(limit) < LEAST_SIZE_LIMIT:
+        return smtpd
+    return smtpd.with_options({"message_size_limit": str(LEAST_SIZE_LIMIT)})
 
 
 def _copy(original: Service | None, name: str, columns: str, options: dict[str, str]) -> Service:

@@ -1,5 +1,7 @@
 """SMTP mail cannot bring a result in the bridge's name, and the true one outlives filters."""
 
+import smtplib
+
 import pytest
 
 from tests.lab import OUTSIDE, filters
@@ -25,6 +27,7 @@ WAYS_IN = {
     "unchecked-return": {"smtpd_proxy_filter": "127.0.0.1:10024"},
     "before-queue": {"smtpd_proxy_filter": "127.0.0.1:10024"},
     "after-queue": {"content_filter": _AFTER_QUEUE},
+    "open-port": {"content_filter": _AFTER_QUEUE},
     "sendmail": {"content_filter": _AFTER_QUEUE},
 }
 
@@ -44,6 +47,9 @@ def host(lab, smtp_filter, request):
     if WAYS_IN[way]:
         unchecked = " -o receive_override_options=no_header_body_checks" * ("unchecked" in way)
         host.postconf("-M", f"127.0.0.1:10025/inet={filters.REINJECTION}{unchecked}")
+    if way == "open-port":
+        host.postconf("-M", f"{host.address}:2525/inet={host.address}:2525 inet n - y - - smtpd")
+        host.postconf("-P", f"{host.address}:2525/inet/content_filter=")
     host.before_setup = host.postconf("-n"), host.postconf("-M")
     host.start()
     yield host
@@ -93,8 +99,25 @@ def test_a_check_added_later_needs_no_setup(host):
     checks = host.postconf("-h", "header_checks")
     host.postconf(header_checks=checks + ", regexp:{{/^X-Later:/ IGNORE}}")
     host.reload_postfix()
-    assert not from_outside(host, ["X-Later: 1"]).fields("X-Later")
+    fields = ["X-Later: 1", "MIME-Version: 1.0", "Content-Type: message/rfc822"]
+    assert b"X-Later" not in from_outside(host, fields, body=b"X-Later: 1\r\n\r\nHi.\r\n").raw
     host.postconf(header_checks=checks)
+
+
+@pytest.mark.parametrize("host", ["plain"], indirect=True)
+def test_doctor_sees_a_check_that_removes_the_true_result(host):
+    checks = host.postconf("-h", "header_checks")
+    host.postconf(header_checks=checks + ", regexp:{{/^Authentication-Results:/ IGNORE}}")
+    assert any("no mail has idmx=pass" in message for message in warnings(host))
+    host.postconf(header_checks=checks)
+
+
+@pytest.mark.parametrize("host", ["open-port"], indirect=True)
+def test_a_public_port_without_the_filter_has_the_check(host):
+    with smtplib.SMTP(host.address, 2525, "out.test", source_address=(OUTSIDE, 0)) as smtp:
+        field = filled(host, FORGED[0])
+        smtp.sendmail("a@out.test", f"bob@{host.domain}", f"{field}\r\n\r\nHi.\r\n")
+    host.wait_for_log("strip: header", "from=<a@out.test>")
 
 
 @pytest.mark.parametrize("host", ["plain", "unchecked-return"], indirect=True)

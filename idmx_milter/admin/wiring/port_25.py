@@ -1,0 +1,50 @@
+"""Which of Postfix's listeners takes mail from the internet."""
+
+import ipaddress
+from collections.abc import Sequence
+
+from idmx_milter.inbound.inject.clients import _INTERNAL
+from idmx_milter.postfix import border_rule, names
+from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings, port_of
+from idmx_milter.postfix.syntax import Service
+
+
+def refuses_strangers(smtpd: Settings) -> bool:
+    return any(border_rule.walk(smtpd.items(name), smtpd).refused for name in RESTRICTION_LISTS)
+
+
+def public_listeners(settings: Settings) -> list[Service]:
+    """The smtpd or postscreen that strangers are most likely to reach, and any that tie with it."""
+    services = settings.services
+    servers = [s for s in services if s.command in ("smtpd", "postscreen") and port_of(s) == 25]
+    # Behind a load balancer or a port mapping, it may listen elsewhere.
+    screens = (s for s in services if s.command == "postscreen" and not names.is_our_service(s))
+    servers += [screen for screen in screens if screen not in servers]
+    ranks = [_seclusion(server, settings) for server in servers]
+    return [server for server, rank in zip(servers, ranks, strict=True) if rank == min(ranks)]
+
+
+def smtpd_of(listener: Service | None, services: Sequence[Service]) -> Service | None:
+    """The listener itself, or the smtpd behind it if it is a postscreen."""
+    if not listener or listener.command == "smtpd":
+        return listener
+    behind = [s for s in services if s.fields[1] == "pass" and not names.is_our_service(s)]
+    name = listener.options.get("smtpd_service_name", "smtpd")
+    return min(behind, key=lambda server: server.name != name, default=None)
+
+
+def _seclusion(listener: Service, settings: Settings) -> tuple[bool, bool, bool]:
+    """An entry for local programs comes last, since it may have the filters switched off."""
+    host = listener.name.rpartition(":")[0].strip("[]").lower()
+    try:
+        address = ipaddress.ip_address(host)
+        local, private = (
+            address.is_loopback,
+            any(address in n for n in _INTERNAL) and not address.is_unspecified,
+        )
+    except ValueError:
+        local = private = host == "localhost"
+    if settings.seen_by(listener)[f"{listener.command}_upstream_proxy_protocol"]:
+        local = False
+    smtpd = settings.seen_by(smtpd_of(listener, settings.services))
+    return local, refuses_strangers(smtpd), private

@@ -5,6 +5,7 @@ import logging
 import sqlite3
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from idmx_milter.config.model import Config
@@ -77,7 +78,9 @@ class Answers:
         route = store.read_route(routes, domain) if routes else None
         if route and route.valid_until > now and self.rollout.sends(domain):
             return True
-        if route and route.release_at is not None and route.release_at <= now:
+        if (ledger := self._ledger.connection()) is None:
             return False
-        ledger = self._ledger.connection()
-        return ledger is not None and schema.holds_route(ledger, domain)
+        holds = partial(schema.holds_route, ledger)
+        if route is None:
+            return holds(domain)
+        return route.lingers(now, holds, partial(schema.risks_double, ledger))

@@ -33,6 +33,10 @@ class Unusable(Exception):
         self.retry_after = retry_after
 
 
+class ClocksApart(Unusable):
+    pass
+
+
 def clock_fault(response: Response, peer: Peer) -> str | None:
     offset = abs(response.clock_offset(time.time()))
     if offset > MAX_CLOCK_OFFSET:
@@ -96,7 +100,7 @@ class CapabilityStore:
         if fault := clock_fault(response, peer):
             log.warning("%s", fault)
             self.forget(decision.domain, peer)
-            raise Unusable(fault)
+            raise ClocksApart(fault)
         limits = [found.max_message_size, found.max_recipients, found.discovery_pin_max_age]
         self._recent.forget(_key(decision.domain, peer))
         self._cache.set(_key(decision.domain, peer), [*limits, found.versions], lifetime)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from idmx_milter.config.model import Config
 from idmx_milter.discovery.endpoint import Advertisement
@@ -11,8 +11,13 @@ from idmx_milter.net.https import Peer
 from idmx_milter.postfix.routing import Obstacle, Ruling
 from idmx_milter.protocol.domain import Domain
 
-# How long unfinished deliveries keep a domain routed while Postfix's tables cannot be read.
-_DOUBT_GRACE = 600.0
+# For how many seconds unfinished deliveries keep a domain routed; None is until they end.
+_ROUTE_LINGERS = {
+    Obstacle.ROUTE: 0,
+    Obstacle.CONFLICT: 0,
+    Obstacle.DOUBT: 600,
+    Obstacle.PAUSE: None,
+}
 
 
 class Choice(enum.Enum):
@@ -44,6 +49,7 @@ class Decision:
     announcement: Announcement
     peers: tuple[Peer, ...] = ()
     release_after: float | None = None
+    settles_doubt: bool = False  # although the choice is POSTFIX
 
 
 def decide(
@@ -60,9 +66,9 @@ def decide(
     outbound, endpoints = config.outbound, announcement.advertisement.endpoints
     if config.inbound and domain in config.inbound.domains:
         return refuse(Choice.POSTFIX, "it is in inbound.domains, so its mail comes here", 0)
-    if ruling.obstacle in (Obstacle.ROUTE, Obstacle.PAUSE, Obstacle.DOUBT):
-        grace = {Obstacle.ROUTE: 0, Obstacle.DOUBT: _DOUBT_GRACE}.get(ruling.obstacle)
-        return refuse(Choice.POSTFIX, ruling.reason, grace)
+    if ruling.obstacle in _ROUTE_LINGERS:
+        refusal = refuse(Choice.POSTFIX, ruling.reason, _ROUTE_LINGERS[ruling.obstacle])
+        return replace(refusal, settles_doubt=ruling.obstacle.is_unintended)
     if ruling.obstacle is Obstacle.RELAY:
         return refuse(Choice.RELAYED, ruling.reason)
     if not endpoints:

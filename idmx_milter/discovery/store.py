@@ -2,12 +2,15 @@
 
 import json
 import sqlite3
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from idmx_milter.config.model import Config
 from idmx_milter.discovery.endpoint import Advertisement
 from idmx_milter.protocol.domain import Domain
+
+AT_ONCE = 1.0  # as `release_at`: the operator's own route waits for nothing
 
 MIGRATIONS = (
     """
@@ -59,10 +62,21 @@ class Route:
     basis: str  # the settings that it was made under; when they change it is made again
     since: float  # routed without a break from then
     valid_until: float  # 0 if it is not routed
-    release_at: float | None  # from then on, not even unfinished deliveries keep it routed
+    release_at: float | None  # from then on, only a request in doubt keeps it routed
     refresh_at: float
     used_at: float
     listed: bool  # in the routes table of Postfix
+
+    def lingers(
+        self,
+        now: float,
+        has_unfinished: Callable[[Domain], bool],
+        risks_double: Callable[[Domain], bool],
+    ) -> bool:
+        """Whether deliveries keep the domain routed although the route has ended."""
+        if self.release_at is None or now < self.release_at:
+            return has_unfinished(self.domain)
+        return self.release_at != AT_ONCE and risks_double(self.domain)
 
 
 def read_pins(connection: sqlite3.Connection, now: float) -> list[Pin]:

@@ -148,6 +148,7 @@ class _Sender:
             *(live, watcher, parts.routing, discovery),
             *(parts.capabilities, parts.database, parts.table),
             lambda domain: dispatcher.is_delivering_to(domain) or ledger.holds_route(domain),
+            ledger.risks_double,
         )
         self._table_keeper = TableKeeper(config, watcher, parts.database, parts.table)
         self._milter_failed = False

@@ -30,6 +30,11 @@ def conflict_in(postfix: PostfixSnapshot) -> str | None:
     return next(_conflicts(postfix), None)
 
 
+def routes_do_harm(postfix: PostfixSnapshot) -> bool:
+    """Whether the conflict is in a route's mere presence, so that none may linger."""
+    return any(_harms(postfix))
+
+
 def fallback_asks_us(postfix: PostfixSnapshot) -> bool:
     smtpd = postfix.settings.seen_by(postfix.settings.service(names.FALLBACK_SMTPD))
     return f"unix:{names.FALLBACK_POLICY_SOCKET}" in smtpd.items("smtpd_data_restrictions")
@@ -40,27 +45,32 @@ def lacking_services(settings: Settings) -> list[str]:
     return [name for name in _SERVICES if settings.service(name) is None]
 
 
-def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:
+def _harms(postfix: PostfixSnapshot) -> Iterator[str]:
     settings = postfix.routing
     if any(map(is_our_table, settings.items("transport_maps"))):
         for name in lacking_services(settings):
             yield f"master.cf lacks the service {name}{_RUN_SETUP}"
-    by_sender = has_sender_tables(settings)
     if "transport_maps" in settings.items("parent_domain_matches_subdomains"):
         yield (
             "parent_domain_matches_subdomains names transport_maps, so a domain's IDMX route"
             " would also take its subdomains' mail"
         )
+    # In relay_domains, for one, our routes would open a relay.
+    for name in sorted(postfix.settings.parameters, key=lambda name: name not in DOMAIN_LISTS):
+        if name not in MAY_NAME_OUR_ROUTES and is_our_table(settings[name]):
+            yield f"{name} includes our routes, by way of $transport_maps{_RUN_SETUP}"
+
+
+def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:
+    yield from _harms(postfix)
+    settings = postfix.routing
+    by_sender = has_sender_tables(settings)
     if settings["default_filter_nexthop"] and not settings["relayhost"]:
         yield "default_filter_nexthop is set, so mail that falls back would go there, not to the MX"
     if by_sender and postfix.smtp["smtp_generic_maps"]:
         yield "smtp_generic_maps would hide the sender from the sender-dependent tables"
     if _logs_in_by_sender(postfix.smtp) and postfix.smtp["smtp_generic_maps"]:
         yield "smtp_generic_maps would hide the sender from smtp_sender_dependent_authentication"
-    # In relay_domains, for one, our routes would open a relay.
-    for name in sorted(postfix.settings.parameters, key=lambda name: name not in DOMAIN_LISTS):
-        if name not in MAY_NAME_OUR_ROUTES and is_our_table(settings[name]):
-            yield f"{name} includes our routes, by way of $transport_maps{_RUN_SETUP}"
     for name in _not_taken_over(postfix):
         yield f"the IDMX services in master.cf lack the SMTP client's {name}{_RUN_SETUP}"
     own_route = by_sender or fallback_filter(route_without_tables(postfix), postfix)

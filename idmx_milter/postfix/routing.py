@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from idmx_milter.postfix import names
-from idmx_milter.postfix.conflicts import conflict_in
+from idmx_milter.postfix.conflicts import conflict_in, routes_do_harm
 from idmx_milter.postfix.domain_lists import first_hits, listed_in, with_parents
 from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.sender_routes import SENDS_NO_MAIL, routes_of
@@ -24,6 +24,12 @@ class Obstacle(enum.Enum):
     TLS = enum.auto()  # it must go by authenticated TLS
     PAUSE = enum.auto()  # the operator has stopped outgoing mail
     DOUBT = enum.auto()  # the answer cannot be had
+    CONFLICT = enum.auto()  # our wiring would bypass one of Postfix's settings
+
+    @property
+    def is_unintended(self) -> bool:
+        """The operator chose no other route, so a request in doubt is settled first."""
+        return self in (Obstacle.DOUBT, Obstacle.CONFLICT)
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,8 @@ def _rulings(
     domains: Sequence[Domain], snapshot: PostfixSnapshot, override_relayhost: bool
 ) -> Iterator[tuple[Domain, Ruling]]:
     """The weightiest first."""
-    if conflict := conflict_in(snapshot):
-        yield from ((domain, Ruling(Obstacle.ROUTE, conflict)) for domain in domains)
+    if routes_do_harm(snapshot) and (harm := general_ruling(snapshot, override_relayhost)):
+        yield from ((domain, harm) for domain in domains)
         return
     for parameter in DOMAIN_LISTS:
         for domain in listed_in(parameter, domains, snapshot):
@@ -82,7 +88,7 @@ def general_ruling(snapshot: PostfixSnapshot, override_relayhost: bool) -> Rulin
     settings = snapshot.routing
     transport, _, next_hop = settings["default_transport"].partition(":")
     if conflict := conflict_in(snapshot):
-        return Ruling(Obstacle.ROUTE, conflict)
+        return Ruling(Obstacle.ROUTE if routes_do_harm(snapshot) else Obstacle.CONFLICT, conflict)
     paused = snapshot.deferred_transports
     if transport in paused and names.TRANSPORT not in paused:
         return Ruling(Obstacle.PAUSE, f"defer_transports names {transport}")

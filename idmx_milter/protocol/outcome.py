@@ -30,6 +30,7 @@ class Outcome:
     dsn: str  # RFC 3463
     text: str  # sanitize, and written for the author of the message
     retry_after: float = 0
+    clocks_apart: bool = False
 
 
 def unreachable(text: str, dsn: str = "4.4.1") -> Outcome:

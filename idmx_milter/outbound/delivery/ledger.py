@@ -131,6 +131,9 @@ class Ledger:
     def holds_route(self, domain: Domain) -> bool:
         return schema.holds_route(self._database.reader, domain)
 
+    def risks_double(self, domain: Domain) -> bool:
+        return schema.risks_double(self._database.reader, domain)
+
     def unfinished(self) -> list[Summary]:
         return self._summaries("wake_at IS NOT NULL")
 

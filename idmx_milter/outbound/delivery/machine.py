@@ -59,6 +59,7 @@ class Facts:
 
     schedule: Schedule
     rerouted: str | None = None  # the operator has a route that only Postfix itself can take
+    settles_doubt: bool = False  # `rerouted` is by accident, and waits for a request in doubt
     relayed: str | None = None  # the operator has a route that the fallback takes too
     smtp_preferred: str | None = None  # by the rollout or DNS, or since we cannot sign or connect
     uncarried: Mapping[str, str] = field(default_factory=dict)  # addresses that IDMX cannot express
@@ -106,7 +107,7 @@ def _action(delivery: Delivery, name: str, facts: Facts, now: float) -> Action:
     history, in_doubt = recipient.history, delivery.in_doubt_at(name) is not None
     if recipient.final:
         return Wait()
-    if facts.rerouted:
+    if facts.rerouted and not (in_doubt and facts.settles_doubt):
         return Wait(f"leaving it to Postfix: {facts.rerouted}")
     if recipient.state is State.TO_SMTP:
         return HandOver(_reason_for_smtp(recipient))
@@ -207,6 +208,8 @@ def _request_opened(delivery: Delivery, event: events.RequestOpened) -> Delivery
         name: member._replace(history=shared, request=request.key, pause=None)
         for name, member in members.items()
     }
+    if delivery.head not in (None, event.head):
+        request = request._replace(own_head=event.head)
     return delivery._replace(
         trusted=True,
         head=event.head if delivery.head is None else delivery.head,
@@ -236,6 +239,8 @@ def _attempted(old: Recipient, outcome: Outcome, timing: Timing) -> Recipient:
     if state := _ENDS_IN.get(outcome.kind):
         return Recipient(state, old.history, None, outcome.dsn, outcome.text)
     history = old.history or History(timing.began, timing.began)
+    if outcome.clocks_apart and not history.may_fall_back:  # ours may only seem to be past expiry
+        return _paused(old, outcome.dsn, outcome.text, timing)
     history = after_failure(
         history, outcome, timing.schedule, timing.began, timing.now, timing.chance
     )

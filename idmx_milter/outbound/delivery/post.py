@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Outbound
-from idmx_milter.discovery.capabilities import CapabilityStore, Unusable, clock_fault
+from idmx_milter.discovery.capabilities import CapabilityStore, ClocksApart, Unusable, clock_fault
 from idmx_milter.discovery.decision import Choice, Decision
 from idmx_milter.net.addresses import may_connect
 from idmx_milter.net.https import Https, NoResponse, Peer
@@ -113,7 +113,10 @@ class Poster:
             except Unusable as error:
                 self._pacing.failed(peer, first_retry)
                 failure = outcome.unreachable(str(error), "4.3.0")
-                failures.append(replace(failure, retry_after=error.retry_after))
+                clocks = isinstance(error, ClocksApart)
+                failures.append(
+                    replace(failure, retry_after=error.retry_after, clocks_apart=clocks)
+                )
             except NoResponse as error:
                 self._pacing.failed(peer, first_retry)
                 if error.not_sent and error.timed_out:
@@ -167,7 +170,7 @@ class Poster:
         repeat: bool,
     ) -> None:
         entry, key = attempt.entry, request.key
-        body = RequestBody(request.framing, entry.delivery.head or b"", attempt.mail.content.body)
+        body = RequestBody(request.framing, entry.delivery.head_of(key), attempt.mail.content.body)
         sha256, content = await body.digest_and_content(progress)
         # On disk before the POST, so that a crash repeats it instead of doubling it.
         entry.apply(events.Sending(key, peer.authority, (peer.host, peer.port, peer.address)))
@@ -211,7 +214,8 @@ class Poster:
             self._signers.doubt(attempt.signer)
             if fault := clock_fault(response, peer):
                 log.warning("%s", fault)
-                return dict.fromkeys(waiting, outcome.unreachable(fault, "4.3.0"))
+                failure = replace(outcome.unreachable(fault, "4.3.0"), clocks_apart=True)
+                return dict.fromkeys(waiting, failure)
         mailboxes = list(map(Mailbox.parse, waiting))
         return {
             str(to): replace(each, text=f"{each.text}, id {request.key}")
@@ -260,7 +264,7 @@ def _requests(attempt: Attempt, limits: Capabilities, peer: Peer) -> Iterator[Re
         framing = Framing(
             new_boundary(), Envelope(sender, tuple(map(Mailbox.parse, part))).encode()
         )
-        head = mail.content.head if delivery.head is None else delivery.head
+        head = mail.content.head
         if (size := RequestBody(framing, head, mail.content.body).size) > limits.max_message_size:
             too_large = outcome.too_large(peer.host, size, limits.max_message_size)
             attempt.end(dict.fromkeys(part, too_large))

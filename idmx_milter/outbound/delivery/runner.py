@@ -97,11 +97,13 @@ class Runner:
             else:
                 await self._poster.attempt(entry, mail, due, situation.decision, signer)
                 _decide(entry, due, situation)  # it may have been the last attempt
+        states = entry.delivery.recipients
+        leaving = [a for a in addresses if states[a.name].state is State.TO_SMTP]
+        if situation.facts.rerouted:  # Postfix sends them itself once the route is gone
+            _decide(entry, [a.name for a in leaving if not states[a.name].pause], situation)
         # Should Postfix not hear of the hand-over, only the ledger would prevent a second copy.
-        if mail.queued and awaited() and not situation.facts.rerouted:
-            states = entry.delivery.recipients
-            if leaving := [a for a in addresses if states[a.name].state is State.TO_SMTP]:
-                await self._hand_over(entry, mail, leaving, situation)
+        elif leaving and mail.queued and awaited():
+            await self._hand_over(entry, mail, leaving, situation)
 
     async def _hand_over(
         self, entry: Entry, mail: Mail, addresses: Sequence[Address], situation: Situation

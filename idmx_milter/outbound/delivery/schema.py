@@ -77,6 +77,16 @@ def holds_route(connection: sqlite3.Connection, domain: Domain) -> bool:
     return connection.execute(query, [domain]).fetchone() is not None
 
 
+def risks_double(connection: sqlite3.Connection, domain: Domain) -> bool:
+    """Whether Postfix, left to itself, would send something that may have arrived."""
+    rows = connection.execute("SELECT * FROM deliveries WHERE domain = ? AND holds_route", [domain])
+    return any(
+        delivery.may_have_arrived(name) and not recipient.finished
+        for delivery in map(decode, rows)
+        for name, recipient in delivery.recipients.items()
+    )
+
+
 def unfinished(
     connection: sqlite3.Connection, saved_before: float = math.inf
 ) -> Iterator[Delivery]:
@@ -159,11 +169,23 @@ def _decode_recipient(
 
 
 def _encode_request(request: Request) -> list[object]:
-    framing = request.framing
-    return [framing.boundary, framing.envelope.decode(), request.recipients, request.in_doubt_at]
+    framing, head = request.framing, request.own_head
+    return [
+        *(framing.boundary, framing.envelope.decode(), request.recipients, request.in_doubt_at),
+        *([head.decode("latin-1")] if head else []),
+    ]
 
 
 def _decode_request(
-    key: str, boundary: str, envelope: str, recipients: list[str], in_doubt_at: str | None
+    key: str,
+    boundary: str,
+    envelope: str,
+    recipients: list[str],
+    in_doubt_at: str | None,
+    head: str | None = None,
 ) -> Request:
-    return Request(key, Framing(boundary, envelope.encode()), tuple(recipients), in_doubt_at)
+    framing, own_head = (
+        Framing(boundary, envelope.encode()),
+        head.encode("latin-1") if head else None,
+    )
+    return Request(key, framing, tuple(recipients), in_doubt_at, own_head=own_head)

@@ -68,6 +68,7 @@ class Situations:
         facts = Facts(
             outbound.schedule,
             rerouted=reason if decision.choice is Choice.POSTFIX else None,
+            settles_doubt=decision.settles_doubt,
             relayed=relayed,
             smtp_preferred=preferred or None,
             uncarried={

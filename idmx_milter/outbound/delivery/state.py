@@ -50,13 +50,15 @@ class Recipient(NamedTuple):
 
 
 class Request(NamedTuple):
-    """With the delivery's `head` and the body from Postfix's queue, it gives the same bytes."""
+    """With its header block and the body from Postfix's queue, it gives the same bytes."""
 
     key: str
     framing: Framing
     recipients: tuple[str, ...]
     in_doubt_at: str | None = None  # the authority that may have delivered it already
     first_doubt: bool = False  # only the POST under way puts it in doubt; a crash forgets this
+    # Where it is not the delivery's: a filter may give each recipient's copy a header of its own.
+    own_head: bytes | None = None
 
 
 class Delivery(NamedTuple):
@@ -79,6 +81,9 @@ class Delivery(NamedTuple):
     def in_doubt_at(self, name: str) -> str | None:
         key = self.recipients[name].request
         return self.requests[key].in_doubt_at if key else None
+
+    def head_of(self, key: str) -> bytes:
+        return self.requests[key].own_head or self.head or b""
 
     def may_have_arrived(self, name: str) -> bool:
         taken = self.recipients[name].state in (State.ACCEPTED, State.HANDED_OVER)

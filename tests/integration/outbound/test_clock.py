@@ -6,6 +6,7 @@ import pytest
 
 from tests.lab import wait_for
 from tests.lab.answers import accept, problem
+from tests.lab.scene import reload_wholly
 
 DAY = 86_400
 # The product, with a wall clock that is ahead by the seconds in a file.
@@ -59,3 +60,21 @@ def test_mail_that_was_deferred_meanwhile_does_not_sleep_for_days(sender, routed
             and b"(postfix-idmx)" in receiver.posts[-1].message
         )
     )
+
+
+def test_a_receiver_that_doubts_our_clock_is_no_last_attempt(lab, sender, clock):
+    """A real bridge, since it refuses a signature from the future."""
+    receiver = lab.host("b.test", receives=True)
+    receiver.postconf(smtpd_recipient_restrictions="inline:{{bob@b.test = 452 4.2.2 full}}")
+    receiver.reload_postfix()
+    sender.cli("discover", "b.test")
+    tag = sender.send("bob@b.test")
+    sender.wait_for_deferral("bob@b.test")
+    receiver.postconf(smtpd_recipient_restrictions="")
+    reload_wholly(receiver)
+    clock.write_text(str(6 * DAY))
+    sender.wait_for_log("bob@b.test", "status=deferred", "seconds apart")
+    clock.write_text("0")
+    sender.wait_for_deferral("bob@b.test")
+    sender.tool("postqueue", "-f")
+    receiver.wait_for_mail(tag)

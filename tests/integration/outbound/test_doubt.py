@@ -5,6 +5,7 @@ import pytest
 from tests.integration.outbound.helpers import one_request
 from tests.lab import wait_for
 from tests.lab.answers import accept, hang_up, problem
+from tests.lab.scene import reload_wholly
 
 
 @pytest.mark.parametrize("answer", [hang_up, problem(429, "rate_limited")], ids=["lost", "429"])
@@ -66,3 +67,29 @@ def test_a_fallback_that_keeps_refusing_is_asked_ever_less_often(sender, routed,
     sender.configure(testing={"first_retry": "1s"})
     assert waits == [1, 2, 4]
     assert len(mx.wait_for_mail(tag)) == 1
+
+
+@pytest.mark.parametrize("answers_again", [True, False])
+def test_a_wiring_conflict_waits_for_a_request_in_doubt(sender, routed, mx, answers_again):
+    receiver = routed(hang_up)
+    tag = sender.send(to := f"bob@{receiver.domain}")
+    sender.wait_for_deferral(to)
+    sender.postconf("-P", "smtp/unix/smtp_connect_timeout=20s")
+    reload_wholly(sender)
+    sender.wait_for_log(receiver.domain, "lack the SMTP client's smtp_connect_timeout")
+    tried = len(receiver.posts)
+    wait_for(lambda: len(receiver.posts) > tried + 1, "the request to be repeated")
+    assert receiver.domain in sender.routes()
+    if answers_again:
+        receiver.answers = [accept]
+    else:
+        sender.configure(testing={"fallback_window": "1s"})
+    wait_for(lambda: receiver.domain not in sender.routes(), "the route to end")
+    sender.configure(testing={"fallback_window": "2h"})
+    sender.postconf("-PX", "smtp/unix/smtp_connect_timeout")
+    reload_wholly(sender)
+    sender.tool("postqueue", "-f")
+    sender.drain()
+    mx.drain()
+    assert one_request(receiver.posts)
+    assert len(mx.mail(tag)) == (0 if answers_again else 1)

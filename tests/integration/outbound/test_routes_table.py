@@ -165,3 +165,14 @@ def test_other_mail_that_was_deferred_meanwhile_needs_no_flush_or_reload(sender,
     sender.milter.start()
     sender.lab.outside.wait_for_mail(tag, timeout=120)
     assert sender.log_lines("lmdb:idmx/restart", "has changed -- restarting")
+
+
+def test_a_resolver_that_the_damage_has_killed_is_soon_started_again(sender, receiver, table):
+    sender.milter.stop()
+    DAMAGE["cut after its header"](table)
+    sender.reload_postfix()
+    tag = sender.send("throttled@outside.test", by="sendmail")
+    # By default master would try once a minute.
+    wait_for(lambda: len(sender.log_lines("trivial-rewrite", "throttling")) > 2, timeout=50)
+    sender.milter.start()
+    sender.lab.outside.wait_for_mail(tag, timeout=120)

@@ -152,7 +152,8 @@ class Lives(RuleBasedStateMachine):
     def post(self, key, names, data):
         request = self.delivery.requests[key]
         endpoint = request.in_doubt_at or data.draw(st.sampled_from(["one", "two"]))
-        sent = (key, request.framing, self.delivery.head, endpoint)
+        sent = (key, request.framing, self.delivery.head_of(key), endpoint)
+        assert sent[2] == f"head {key}".encode()
         assert all(self.unanswered.get(name, sent) == sent for name in names)
         self.apply(e.Sending(key, endpoint, (endpoint, 443, "192.0.2.1")))
         fate = data.draw(st.sampled_from(list(FATES)))

@@ -9,7 +9,7 @@ demo: lab
 
 test: lab
 	@tools/scripts/install-packages $(TEST_PACKAGES)
-	tools/scripts/in-lab $(BIN)/pytest -q -n 6 --dist loadfile $(TESTS)
+	tools/scripts/in-lab $(BIN)/pytest -q -n 8 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 test-unit: .venv/installed
 	$(BIN)/pytest -q $(or $(TESTS),tests/unit)

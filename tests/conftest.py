@@ -7,6 +7,13 @@ from hypothesis import HealthCheck, settings
 from tests.lab import Lab
 
 VECTORS = Path(__file__).parents[2] / "shared" / "vectors"
+# These start first, so that others use the processors meanwhile.
+MOSTLY_WAITING = {
+    "test_idle.py",
+    "test_long_waits.py",
+    "test_lost_wiring.py",
+    "test_routes_table.py",
+}
 
 settings.register_profile(
     "seeded",
@@ -45,3 +52,7 @@ def pytest_runtest_makereport():
     if report.failed and Lab.current:
         report.sections.extend(Lab.current.logs())
     return report
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in MOSTLY_WAITING)

@@ -100,3 +100,25 @@ def test_requeuing_does_not_bring_a_message_back_from_smtp(lab, sender, routed, 
         sender.drain()
     assert len(mx.wait_for_mail(tag)) == 1
     assert receiver.posts == []
+
+
+def test_each_copy_that_a_filter_makes_is_posted_with_its_own_header(sender, routed):
+    """Without the Received field of their second pass, the copies look like one message."""
+    sendmail = f"/usr/sbin/sendmail -C {sender.config_dir} -G -i -f $sender -- $recipient"
+    sender.postconf(
+        "-M", f"split/unix=split unix - n n - - pipe flags=O user=nobody argv={sendmail}"
+    )
+    sender.postconf("-P", "smtp/inet/content_filter=split:")
+    receiver = routed(hang_up)
+    addresses = [f"{name}@{receiver.domain}" for name in ("bcc", "bob", "carol")]
+    checks = "regexp:{{/^Received:.*userid/ IGNORE}}"
+    with changed(sender, header_checks=checks, split_destination_recipient_limit=1):
+        sender.send(addresses)
+        for address in addresses:
+            sender.wait_for_deferral(address)
+        receiver.answers = [accept]
+        sender.tool("postqueue", "-f")
+        sender.drain()
+        sender.postconf("-PX", "smtp/inet/content_filter")
+    named = [{a for a in addresses if a.encode() in bytes(post.body)} for post in receiver.posts]
+    assert {tuple(each) for each in named} == {(address,) for address in addresses}

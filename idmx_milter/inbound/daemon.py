@@ -106,6 +106,7 @@ class Bridge:
         )
         chores.every(CHORE_INTERVAL, "Postfix's settings", self._follow_postfix)
         chores.every(CHORE_INTERVAL, "connections", lambda: self.connections.thin(self._inbound))
+        chores.every(CHORE_INTERVAL, "the keeper's socket", self.keeper.listen)
         chores.every(CHORE_INTERVAL, "the lock", lock.keep)
         during_drain.every(CHORE_INTERVAL, "store", self._maintain_store)
         during_drain.every(0, "counts and metrics", report.ReportUpkeep(self.config).run)
@@ -139,9 +140,9 @@ class Bridge:
 
     async def _maintain_store(self) -> None:
         try:
+            await self.store.maintain()  # first, since it replaces a damaged file
             self.admission.store_fill = await self.store.fill(self._inbound.limits.store_size)
             report.STORE_FILL.set(self.admission.store_fill)
-            await self.store.maintain()
             await self.idempotency.catch_up()
         except Exception:
             report.STORE_UP.set(0)

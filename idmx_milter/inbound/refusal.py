@@ -38,6 +38,8 @@ class Code(enum.Enum):
     STORE_FULL = enum.auto(), problems.TEMPORARY_FAILURE
     PROXY_REQUIRED = enum.auto(), problems.TEMPORARY_FAILURE
     POSTFIX_UNAVAILABLE = enum.auto(), problems.TEMPORARY_FAILURE
+    HELO_REFUSED = enum.auto(), problems.TEMPORARY_FAILURE
+    DOMAIN_DEFERRED = enum.auto(), problems.TEMPORARY_FAILURE
     INTERNAL_ERROR = enum.auto(), problems.TEMPORARY_FAILURE
     # Per recipient
     RECIPIENT_NOT_FOUND = enum.auto(), problems.RECIPIENT_NOT_FOUND

@@ -69,11 +69,11 @@ class SmtpSession:
     async def command(self, line: str) -> Reply:
         return (await self.pipeline([line]))[0]
 
-    async def pipeline(self, lines: Sequence[str]) -> list[Reply]:
+    async def pipeline(self, lines: Sequence[str], depth: int = PIPELINE_DEPTH) -> list[Reply]:
         """RFC 2920. A reply that ends the session also answers the commands after it."""
         replies: list[Reply] = []
-        for start in range(0, len(lines), PIPELINE_DEPTH):
-            group = lines[start : start + PIPELINE_DEPTH]
+        for start in range(0, len(lines), depth):
+            group = lines[start : start + depth]
             await self._link.send(_encode(group), COMMAND_TIMEOUT)
             replies += await self._link.replies(len(group), COMMAND_TIMEOUT)
             if replies[-1].ends_session:

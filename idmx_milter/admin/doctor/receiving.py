@@ -30,12 +30,13 @@ from idmx_milter.inbound.admission import RATIONED_FROM
 from idmx_milter.inbound.context import largest_body
 from idmx_milter.inbound.http.certificate import load_pair
 from idmx_milter.inbound.store.base import StoreError
-from idmx_milter.inbound.store.sqlite_store import sqlite_fill
+from idmx_milter.inbound.store.sqlite_store import FILE_NAME, sqlite_fill
 from idmx_milter.net.addresses import address_records
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
+from idmx_milter.runtime.recovery import note_path
 
 _RENEW_WITHIN = datetime.timedelta(days=14)
 
@@ -58,6 +59,9 @@ def _bridge_faults(subject: Subject) -> Iterator[Finding]:
     except (StoreError, OperatorError) as failure:
         mend = "check inbound.store and the settings of that server"
         yield error(str(failure), mend if inbound.store else f"check {subject.config.inbound_dir}")
+    if (replaced := note_path(subject.config.inbound_dir / FILE_NAME)).exists():
+        mend = f"see 'Damaged files' in docs/troubleshooting.md, then delete {replaced}"
+        yield warning(replaced.read_text().strip(), mend)
     yield from _limit_faults(subject)
     try:
         _connect(inbound.listen)

@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Sequence
 
-from idmx_milter.inbound.inject.clients import _INTERNAL
+from idmx_milter.inbound.inject.clients import is_internal
 from idmx_milter.postfix import border_rule, names
 from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings, port_of
 from idmx_milter.postfix.syntax import Service
@@ -40,7 +40,7 @@ def _seclusion(listener: Service, settings: Settings) -> tuple[bool, bool, bool]
         address = ipaddress.ip_address(host)
         local, private = (
             address.is_loopback,
-            any(address in n for n in _INTERNAL) and not address.is_unspecified,
+            is_internal(address) and not address.is_unspecified,
         )
     except ValueError:
         local = private = host == "localhost"

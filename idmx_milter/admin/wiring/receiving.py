@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from idmx_milter.admin.wiring.port_25 import public_listeners, smtpd_of
-from idmx_milter.inbound.inject.choice import HEADROOM
+from idmx_milter.inbound.inject.choice import LEAST_SIZE_LIMIT
 from idmx_milter.postfix import names
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.postfix.syntax import Service
-from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR
 
-LEAST_SIZE_LIMIT = MESSAGE_SIZE_FLOOR + HEADROOM
 _KEEPER = (
     f"{{ unix:{names.KEEPER_SOCKET}, protocol=6, default_action=accept,"
     " connect_timeout=2s, command_timeout=4s, content_timeout=10s }"

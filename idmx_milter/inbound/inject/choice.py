@@ -14,6 +14,7 @@ from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR
 
 # Of message_size_limit, this is left for trace headers and the queue file's own records.
 HEADROOM = 256 * 1024
+LEAST_SIZE_LIMIT = MESSAGE_SIZE_FLOOR + HEADROOM
 
 
 def make_injector(
@@ -30,10 +31,10 @@ def postfix_problem(inbound: Inbound, settings: Settings) -> str | None:
     """Why the bridge does not start beside this Postfix, if it does not."""
     if settings.service(names.INBOUND_SMTPD) is None:
         return f"master.cf has no service {names.INBOUND_SMTPD}; run 'postfix-idmx setup'"
-    if 0 < (limit := size_limit(settings)) < MESSAGE_SIZE_FLOOR + HEADROOM:
+    if 0 < (limit := size_limit(settings)) < LEAST_SIZE_LIMIT:
         return (
             f"message_size_limit is {limit}, too low for the 25 MiB that IDMX requires;"
-            " run 'postfix-idmx setup'"
+            " run 'postfix-idmx setup', and raise any -o message_size_limit of a cleanup service"
         )
     return sendmail_problem(settings) if inbound.inject == "sendmail" else None
 

@@ -4,9 +4,9 @@ import asyncio
 import functools
 import ipaddress
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-
-import dns.name
+from typing import Any
 
 from idmx_milter.inbound.request import Address
 from idmx_milter.net import resolver
@@ -33,11 +33,14 @@ _LONGEST_LIFETIME = 600
 _FAILURE_LIFETIME = 30
 
 
+def is_internal(address: Address) -> bool:
+    return any(address in network for network in _INTERNAL)
+
+
 @dataclass(frozen=True, slots=True)
 class Client:
     address: str
     helo: str
-    helo_in_doubt: bool = False  # DNS failed, so the host may have a better name
 
     @property
     def proxy_line(self) -> bytes:
@@ -56,32 +59,48 @@ class Clients(LookupCache[tuple[Address, Domain], Client]):
 
     async def _identify(self, origin: tuple[Address, Domain]) -> tuple[Client, float]:
         address, domain = origin
-        private = any(address in network for network in _INTERNAL)
-        if private or await asyncio.to_thread(self._mynetworks.trusts, str(address)):
+        if is_internal(address) or await asyncio.to_thread(self._mynetworks.trusts, str(address)):
             return Client(STAND_IN, domain), _LONGEST_LIFETIME
-        try:
-            async with asyncio.timeout(resolver.TIMEOUT):
-                name, ttl = await _host_name(address, domain)
-        except (resolver.DnsError, TimeoutError):
-            return Client(str(address), domain, helo_in_doubt=True), _FAILURE_LIFETIME
+        name, ttl = await _host_name(address, domain)
         return Client(str(address), name or domain), min(ttl, _LONGEST_LIFETIME)
 
 
 async def _host_name(address: Address, domain: Domain) -> tuple[str | None, float]:
-    """What that host would say in HELO: its reverse name, or else its name as the domain's MX."""
-    pointers = await resolver.query(address.reverse_pointer, "PTR")
-    if name := await _confirmed(address, [record.target for record in pointers.values[:1]]):
-        return name, pointers.ttl
-    exchangers = await resolver.query(domain, "MX")
-    hosts = [record.exchange for record in sorted(exchangers.values)[:_MOST_EXCHANGERS]]
-    return await _confirmed(address, hosts), min(pointers.ttl, exchangers.ttl)
+    """What that host would say in HELO: a name that the domain gave it, before its provider's."""
+    lifetimes: list[float] = []
+    deadline = asyncio.get_running_loop().time() + resolver.TIMEOUT
 
+    async def ask(name: str, kind: str) -> list[Any]:
+        try:
+            async with asyncio.timeout_at(deadline):
+                answer = await resolver.query(name, kind)
+        except (resolver.DnsError, TimeoutError):
+            lifetimes.append(_FAILURE_LIFETIME)
+            return []
+        lifetimes.append(answer.ttl)
+        return sorted(answer.values)
 
-async def _confirmed(address: Address, names: list[dns.name.Name]) -> str | None:
-    """The first of the names that resolves to the address."""
-    texts = (name.to_text(omit_final_dot=True).lower() for name in names)
-    for name in filter(_HOST_NAME.fullmatch, texts):
-        forward = await resolver.query(name, "A" if address.version == 4 else "AAAA")
-        if any(ipaddress.ip_address(record.address) == address for record in forward.values):
-            return name
-    return None
+    async def confirmed(names: Iterable[object]) -> list[str]:
+        """Those that resolve to the address."""
+        texts = [str(name).removesuffix(".").lower() for name in names]
+        valid = list(filter(_HOST_NAME.fullmatch, texts))
+        found = await asyncio.gather(
+            *(ask(n, "A" if address.version == 4 else "AAAA") for n in valid)
+        )
+        return [
+            name
+            for name, records in zip(valid, found, strict=True)
+            if any(ipaddress.ip_address(record.address) == address for record in records)
+        ]
+
+    async def as_exchanger() -> list[str]:
+        return await confirmed(r.exchange for r in (await ask(domain, "MX"))[:_MOST_EXCHANGERS])
+
+    async def in_reverse() -> list[str]:
+        return await confirmed(r.target for r in (await ask(address.reverse_pointer, "PTR"))[:1])
+
+    exchangers, reverse, bare = await asyncio.gather(
+        as_exchanger(), in_reverse(), confirmed([domain])
+    )
+    within = [name for name in reverse if name.endswith(f".{domain}")]
+    return next(iter(exchangers + within + bare + reverse), None), min(lifetimes)

@@ -45,7 +45,7 @@ class Injector(Protocol):
     async def inject(self, arrival: Arrival) -> list[Reply]:
         """The last word on each recipient; 2xx only if Postfix has the message on disk.
 
-        Raises Unavailable, or a Refusal if the client is over Postfix's message rate.
+        Raises Unavailable, or a Refusal over Postfix's message rate or the HELO name.
         """
 
 

@@ -26,6 +26,8 @@ _HEADER_ONLY = 0x3DF
 class ResultKeeper:
     def __init__(self) -> None:
         self._results: dict[bytes, bytes] = {}  # of messages under way, by our Received field
+        self._path: Path | None = None
+        self._server: asyncio.Server | None = None
 
     @contextlib.contextmanager
     def watching(self, content: Spool) -> Iterator[None]:
@@ -41,16 +43,31 @@ class ResultKeeper:
     @contextlib.asynccontextmanager
     async def serving(self, path: Path) -> AsyncIterator[None]:
         """Mail flows without it, so a socket that cannot be made stops nothing."""
-        with contextlib.ExitStack() as stack:
-            try:
-                listener = listen_for_postfix(path)
-            except OSError as error:
-                log.warning("%s: %s; run 'postfix-idmx setup' and restart", path, error.strerror)
-            else:
-                serve = asyncio.get_running_loop().create_unix_server
-                server = await serve(lambda: _MilterSession(self._results), sock=listener)
-                stack.callback(server.close)
+        self._path = path
+        if error := await self._bind(path):
+            log.warning("%s: %s; run 'postfix-idmx setup'", path, error.strerror)
+        try:
             yield
+        finally:
+            if self._server:
+                self._server.close()
+
+    async def listen(self) -> None:
+        """One round of a chore: the socket's directory may be made, or made again, at any time."""
+        if self._path and not (self._server and self._path.exists()):
+            await self._bind(self._path)
+
+    async def _bind(self, path: Path) -> OSError | None:
+        if self._server:
+            self._server.close()
+            self._server = None
+        try:
+            listener = listen_for_postfix(path)
+        except OSError as error:
+            return error
+        serve = asyncio.get_running_loop().create_unix_server
+        self._server = await serve(lambda: _MilterSession(self._results), sock=listener)
+        return None
 
 
 class _MilterSession(asyncio.Protocol):

@@ -1,5 +1,7 @@
 """Hands mail to Postfix through an smtpd, which takes the sender for an outside client."""
 
+import re
+
 from idmx_milter.inbound.inject.clients import Clients
 from idmx_milter.inbound.inject.entrance import entrance_problem
 from idmx_milter.inbound.inject.injection import Arrival, Unavailable, is_over_the_rate
@@ -14,7 +16,9 @@ from idmx_milter.postfix.syntax import seconds
 from idmx_milter.protocol.trace import TraceStyle
 
 _CUT_SHORT = Reply(451, ("4.7.0 The session ended over another recipient",))
-_NAME_IN_DOUBT = Reply(450, ("4.4.3 The name of your host cannot be looked up now",))
+_NAME_IN_DOUBT = Reply(450, ("4.7.1 The HELO name that was assumed for your host is refused",))
+# As Postfix and policy services say it, but not as part of an address or a host name.
+_ABOUT_HELO = re.compile(r"(?<![^ =(])(HELO|EHLO)(?![^ ;:,)/])", re.IGNORECASE)
 # RFC 3463: a fault of the mail system, its disk is full, its configuration is wrong
 _SYSTEM_FAULTS = ("4.3.0", "4.3.1", "4.3.5")
 _RATE_LIMITS = ("smtpd_client_message_rate_limit", "smtpd_client_recipient_rate_limit")
@@ -71,9 +75,7 @@ class SmtpdInjector:
                 self._sessions.give_back(session, reusable=queued)
         except SmtpError as error:
             raise Unavailable(error) from None
-        if client.helo_in_doubt:
-            return [_NAME_IN_DOUBT if "Helo command rejected" in str(r) else r for r in replies]
-        return replies
+        return _without_helo_refusals(replies)
 
     async def _transact(
         self, session: ClientSession, arrival: Arrival, with_content: bool
@@ -88,7 +90,8 @@ class SmtpdInjector:
         if with_content and small and session.pipelines:
             mail, *replies, final = await smtp.transact(commands, b"".join(content.chunks()))
         else:
-            mail, *replies = await smtp.pipeline(commands)
+            depth = PIPELINE_DEPTH if session.pipelines else 1
+            mail, *replies = await smtp.pipeline(commands, depth)
         if not mail.ok:
             return [self._on_the_whole(mail)] * count
         replies = _on_each(replies)
@@ -130,6 +133,15 @@ def _on_each(replies: list[Reply]) -> list[Reply]:
     if undecided and all(map(_is_fault, undecided)):
         raise Unavailable(f"Postfix said: {undecided[0]}")
     return replies
+
+
+def _without_helo_refusals(replies: list[Reply]) -> list[Reply]:
+    """The name was our guess. A 503 leads the sender to SMTP, where it gives its own."""
+    refusals = [reply for reply in replies if not reply.ok and _ABOUT_HELO.search(str(reply))]
+    if refusals and not any(reply.ok for reply in replies):
+        detail = f"the HELO name assumed for your host is refused: {refusals[0]}"
+        raise Refusal(Code.HELO_REFUSED, detail, retry_after=60)
+    return [_NAME_IN_DOUBT if reply in refusals else reply for reply in replies]
 
 
 def _is_fault(reply: Reply) -> bool:

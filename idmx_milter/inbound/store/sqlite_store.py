@@ -10,7 +10,7 @@ from pathlib import Path
 
 from idmx_milter.inbound.store.base import RATE_WINDOW, RETENTION, Record, StoreError
 from idmx_milter.runtime.database import open_read_only
-from idmx_milter.runtime.recovery import RestoringDatabase
+from idmx_milter.runtime.recovery import RecoveringDatabase
 
 FILE_NAME = "idempotency.sqlite"
 # Rows are appended, and only a short hash goes into the index that is written at random.
@@ -59,7 +59,7 @@ class SqliteStore:
     """Claims need no storing, as no other bridge uses the file; so a crash leaves none."""
 
     def __init__(self, directory: Path) -> None:
-        self._database = RestoringDatabase(directory / FILE_NAME, MIGRATIONS)
+        self._database = RecoveringDatabase(directory / FILE_NAME, MIGRATIONS)
         self._counters: OrderedDict[str, tuple[int, float]] = OrderedDict()  # oldest first
 
     async def claim(self, name: str) -> Record | None:
@@ -67,7 +67,7 @@ class SqliteStore:
         try:
             row = self._database.reader.execute(query, (name_hash(name),)).fetchone()
         except sqlite3.Error as error:
-            raise StoreError(f"{FILE_NAME}: {error}") from None
+            raise self._failure(error) from None
         return Record.unpack(*row) if row else None
 
     async def confirm(self, name: str) -> None:
@@ -92,12 +92,19 @@ class SqliteStore:
         return count + more, min(math.ceil(ends - now), RATE_WINDOW)
 
     async def fill(self, size_limit: int) -> float:
-        return _fill(self._database.reader, size_limit)
+        try:
+            return _fill(self._database.reader, size_limit)
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
 
     async def maintain(self) -> None:
         await self._database.watch()
         oldest_kept = int(time.time()) - RETENTION
-        if self._database.reader.execute(_EXPIRED, (oldest_kept,)).fetchall():
+        try:
+            expired = self._database.reader.execute(_EXPIRED, (oldest_kept,)).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
+        if expired:
             await self._write(f"DELETE FROM record WHERE rowid IN ({_EXPIRED})", oldest_kept)
 
     async def aclose(self) -> None:
@@ -107,4 +114,8 @@ class SqliteStore:
         try:
             await self._database.write(lambda db: db.execute(statement, values).rowcount)
         except sqlite3.Error as error:
-            raise StoreError(f"{FILE_NAME}: {error}") from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: sqlite3.Error) -> StoreError:
+        self._database.suspect(error)
+        return StoreError(f"{FILE_NAME}: {error}")

@@ -70,6 +70,7 @@ def test_blocklists_count_with_their_weights(lab, host, sender, version):
 def test_the_access_list_refuses_every_recipient(host, sender):
     recipients = [f"user{number}" for number in range(100)]
     assert deliver(host, sender, DENIED, recipients)[0] == [REFUSED] * 100
+    assert not host.log_lines("COMMAND PIPELINING")
 
 
 def test_the_smtpd_behind_postscreen_still_judges(lab, host, sender):

@@ -1,6 +1,6 @@
 """The bridge's Authentication-Results outlives a milter that removes it."""
 
-from tests.lab import filters
+from tests.lab import filters, wait_for
 
 CHANGE_HEADERS = 0x10
 REMOVE_THE_FIRST = b"m\0\0\0\1Authentication-Results\0"
@@ -15,8 +15,11 @@ def test_the_result_is_put_back_only_when_it_is_gone(lab, sender):
         host.bridge.stop()  # it would go on with its sessions for a second
         host.reload_postfix()
         host.bridge.start()
-        if not milter:
-            keeper.unlink()  # so that Postfix would complain if it called
+        keeper.unlink()
+        if milter:
+            wait_for(keeper.exists)
+        else:
+            keeper.mkdir()  # so that Postfix would complain if it called
         posts = [sender.post(host, text=b"x" * size + b"\r\n") for size in (1, 100_000)]
         assert [sender.send(host, post).results for post in posts] == [["accepted"]] * 2
         return [host.wait_for_mail(post.tag)[0].fields("Authentication-Results") for post in posts]

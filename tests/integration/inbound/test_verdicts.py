@@ -10,6 +10,7 @@ from tests.lab.client import Sender
 
 ACCEPTED, REFUSED = "accepted", "rejected policy_rejected"
 DEFERRED, UNAVAILABLE = "deferred temporary_failure", (503, "postfix_unavailable")
+BAD_HELO = (503, "helo_refused")
 HELO_RULES = r"""
 /^provider\.test$/ REJECT a large provider never says this
 /[0-9]+-[0-9]+-[0-9]+/ REJECT that looks dynamic
@@ -91,14 +92,21 @@ def test_helo_rules_judge_the_host_and_not_the_signing_domain(lab, host, send, d
     dial_up = lab.new_address(f"10-1-2.{host.domain}.{domain}")
     signer = Sender(lab, domain, selector=host.domain.partition(".")[0])
     assert send("bob", by=signer, source=server).results == [ACCEPTED]
-    assert send("bob", by=signer, source=dial_up).results == [REFUSED]
+    assert send("bob", by=signer, source=dial_up).refusal == BAD_HELO  # so, by SMTP
+
+
+def test_a_name_from_the_signing_domain_goes_before_a_reverse_name(lab, host, send):
+    source, domain = lab.new_address(f"10-9-8.{host.domain}.isp.test"), f"home-{host.domain}"
+    lab.dns.set(f"mail.{domain}", "A", source)
+    lab.dns.set(domain, "MX", f"10 mail.{domain}.")
+    assert send("bob", by=Sender(lab, domain), source=source).results == [ACCEPTED]
 
 
 def test_a_helo_chosen_while_dns_fails_bounces_nothing(lab, host, send):
     source = lab.new_address()
     lab.dns.set(ipaddress.ip_address(source).reverse_pointer, "PTR", "out.servfail.test.")
     signer = Sender(lab, "provider.test", selector=f"dns{len(host.domain)}")
-    assert send("bob", by=signer, source=source).results == [DEFERRED]
+    assert send("bob", by=signer, source=source).refusal == BAD_HELO
 
 
 def test_login_rules_apply_without_a_warning(host, send):

@@ -1,5 +1,6 @@
 """The domains that a configuration signs and receives for, as far as they can be named."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from idmx_milter.config.model import Config, Inbound
@@ -10,12 +11,15 @@ from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain, parents
 
+_NAMED = 3
+
 
 @dataclass(frozen=True)
 class SigningDomains:
     named: list[Domain]
     hosted: list[Domain]  # under [signing."*"]
     more: bool  # whether [signing."*"] is among the tables asked about
+    unlistable: Sequence[str] = ()  # tables that may hold more domains under [signing."*"]
 
     @property
     def all(self) -> list[Domain]:
@@ -29,8 +33,27 @@ def signing_domains(config: Config) -> SigningDomains:
         return SigningDomains(named, [], False)
     snapshot = PostfixSnapshot(Postfix(config.postfix_dir))
     seen = [row.domain for row in unsigned_domains(config.outbound_dir)]
-    found = _with_guesses(snapshot, hosting.list_hosted(snapshot), seen).domains
-    return SigningDomains(named, [d for d in found if d not in config.signing.named], True)
+    found = _with_guesses(snapshot, hosting.list_hosted(snapshot), seen)
+    hosted = [domain for domain in found.domains if domain not in config.signing.named]
+    return SigningDomains(named, hosted, True, found.unlistable)
+
+
+def keyless_advice(config: Config, snapshot: PostfixSnapshot) -> str | None:
+    """Names hosted domains without a key. `setup` makes none: they may be left out by choice."""
+    if config.signing.wildcard:
+        return None
+    hosted = _with_guesses(snapshot, hosting.list_hosted(snapshot), []).domains
+    if not (keyless := [domain for domain in hosted if domain not in config.signing]):
+        return None
+    return (
+        f"mail from {name_some(keyless)} goes by SMTP for want of a signing key; to use IDMX,"
+        f" run 'postfix-idmx key new {keyless[0]}'{', and so on' if keyless[1:] else ''}"
+    )
+
+
+def name_some(domains: Sequence[Domain]) -> str:
+    more = f" and {len(domains) - _NAMED} more" if domains[_NAMED:] else ""
+    return ", ".join(domains[:_NAMED]) + more
 
 
 def receiving_domains(inbound: Inbound, postfix: Postfix) -> DomainListing:

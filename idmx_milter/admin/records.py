@@ -70,6 +70,9 @@ def print_records(config: Config) -> None:
         print("\n".join(key_records(config, signing_domains(config))))
     if config.inbound:
         listing = receiving_domains(config.inbound, Postfix(config.postfix_dir))
-        print("\n; Once the bridge runs and its port is open, DNS needs these to receive.")
+        if config.inbound.pin_max_age:
+            print("\n; Once the bridge runs and its port is open, DNS needs these to receive.")
+        else:
+            print("\n; pin_max_age is 0s. If that is to stop receiving, delete these records.")
         more = bool(listing.unlistable) or not listing.domains
         print("\n".join(service_records(config.inbound, listing.domains, more)))

@@ -14,6 +14,7 @@ import json
 import os
 import shlex
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 from idmx_milter.admin import rewire
@@ -42,6 +43,14 @@ EXAMPLES = """\
   postfix-idmx key show
   postfix-idmx key show --json | jq '.keys[] | select(.published | not)'
 """
+_FINISHING = """
+The old key signs until DNS shows the new one; 'postfix-idmx key show' tells when.
+An hour after that, delete the old record and the two previous_ settings."""
+_FINISHING_SHARED = """
+The old key signs for each domain until DNS shows the new one under that domain.
+Keep all old records and the previous_ settings until an hour after the last has moved:
+without them, mail from the others goes by SMTP. 'postfix-idmx doctor' names those left.
+It cannot see domains that are only in SQL or LDAP; ask 'postfix-idmx key show DOMAIN'."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,12 +91,13 @@ def _chosen(config: Config, domain: Domain | None) -> list[Signing]:
 
 def _domains_of(config: Config, tables: list[Signing]) -> SigningDomains:
     named = [signing.current.key_id.domain for signing in tables]
-    hosted = signing_domains(config).hosted if WILDCARD in named else []
-    return SigningDomains([name for name in named if name != WILDCARD], hosted, WILDCARD in named)
+    if WILDCARD not in named:
+        return SigningDomains(named, [], False)
+    return replace(signing_domains(config), named=[name for name in named if name != WILDCARD])
 
 
 def _show(config: Config, domain: Domain | None, as_json: bool) -> None:
-    if domain and domain != WILDCARD and config.signing.wildcard and _is_hosted(config, domain):
+    if domain and _uses_shared_key(config, domain):
         domains = SigningDomains([domain], [], False)
     else:
         domains = _domains_of(config, _chosen(config, domain))
@@ -114,7 +124,9 @@ def _show(config: Config, domain: Domain | None, as_json: bool) -> None:
     print(json.dumps({"keys": rows, "*": shared and _described(shared.current, keyring)}, indent=2))
 
 
-def _is_hosted(config: Config, domain: Domain) -> bool:
+def _uses_shared_key(config: Config, domain: Domain) -> bool:
+    if not config.signing.wildcard or domain == WILDCARD or domain in config.signing.named:
+        return False
     return bool(hosting.hosted(PostfixSnapshot(Postfix(config.postfix_dir)), [domain]))
 
 
@@ -126,10 +138,14 @@ def _new(path: Path, domain: Domain | None, selector: str | None) -> None:
     text = read_config_text(path) if path.exists() else template()
     config = parse_config(text, path)
     present = {signing.current.key_id.domain for signing in config.signing.tables}
+    shared = None
     if added := domain is not None and domain not in present:
         assert domain
-        key = default_key_file(path, KeyId(selector or "s1", domain))
-        text = with_signing(text, [Signing(key, None)])
+        # Another stem, so that no rotation of either key arrives at a selector of the other.
+        key_id = KeyId(selector or ("own1" if config.signing.wildcard else "s1"), domain)
+        _require_unshared(config, key_id)
+        shared = _shared_key_in_use(config, domain)
+        text = with_signing(text, [Signing(default_key_file(path, key_id), shared)])
         config = parse_config(text, path)
     chosen = _chosen(config, domain)
     made = [Signing(key, None) for key in create_missing_keys(config)]
@@ -140,11 +156,33 @@ def _new(path: Path, domain: Domain | None, selector: str | None) -> None:
             "the key exists already; 'key show' prints it and 'key rotate' replaces it"
         )
     _print_records(config, made or chosen)
+    if shared:
+        print(
+            f'\nThe key of [signing."*"] signs for {domain} until DNS shows the new one.'
+            "\nAn hour after that, delete this domain's two previous_ settings. Keep the shared"
+            f"\nkey's file, and the record {shared.key_id} if a CNAME leads to it."
+        )
     if added and domain == WILDCARD:
         print("\nNow run 'postfix-idmx setup', or mail from the hosted domains goes by SMTP.")
     else:
         rewire.cover_domains(config)
     _tell_milter(config)
+
+
+def _require_unshared(config: Config, key_id: KeyId) -> None:
+    shared = config.signing.wildcard.keys if config.signing.wildcard else []
+    if key_id.selector in [key.key_id.selector for key in shared]:
+        raise OperatorError(
+            f'[signing."*"] uses the selector {key_id.selector};'
+            " choose another name with --selector"
+        )
+
+
+def _shared_key_in_use(config: Config, domain: Domain) -> KeyFile | None:
+    if not _uses_shared_key(config, domain):
+        return None
+    faults = key_faults(config.signing[domain].keys, Keyring(config))
+    return next((key for key, fault in faults.items() if not isinstance(fault, str)), None)
 
 
 def _print_records(config: Config, tables: list[Signing]) -> None:
@@ -153,23 +191,29 @@ def _print_records(config: Config, tables: list[Signing]) -> None:
 
 
 def _rotate(config: Config, domain: Domain | None, selector: str | None) -> None:
+    if domain and _uses_shared_key(config, domain):
+        raise OperatorError(
+            f'{domain} has no key of its own: [signing."*"] signs for it.'
+            " To replace that key, for all its domains, run: postfix-idmx key rotate '*'"
+        )
     chosen = _chosen(config, domain)
     _require_finished(config, [signing for signing in chosen if signing.previous])
     rotated = [Signing(_successor(signing, selector), signing.current) for signing in chosen]
     for signing in rotated:
+        _require_unshared(config, signing.current.key_id)
+    for signing in rotated:
         create_key(signing.current)
     write_config(config.path, with_signing(read_config_text(config.path), rotated))
     _print_records(load_config(config.path), rotated)
-    print(
-        "\nThe old key signs until DNS shows the new one; 'postfix-idmx key show' tells when."
-        "\nAn hour after that, delete the old record and the two previous_ settings."
-    )
+    is_shared = config.signing.wildcard in chosen
+    print(_FINISHING_SHARED if is_shared else _FINISHING)
     _tell_milter(config)
 
 
 def _require_finished(config: Config, rotating: list[Signing]) -> None:
     """A third key would push out the one that still signs."""
-    tables = [config.signing[domain] for domain in _domains_of(config, rotating).all]
+    domains = _domains_of(config, rotating)
+    tables = [config.signing[domain] for domain in domains.all]
     faults = key_faults([key for signing in tables for key in signing.keys], Keyring(config))
     for signing in tables:
         named = signing.current.key_id.domain in config.signing.named
@@ -177,6 +221,11 @@ def _require_finished(config: Config, rotating: list[Signing]) -> None:
         takes_part = named or not all(isinstance(faults[key], str) for key in signing.keys)
         if takes_part and (fault := fault_text(faults[signing.current])):
             raise OperatorError(f"the last rotation is not finished: {fault}")
+    if domains.unlistable:
+        raise OperatorError(
+            f"the last rotation may not be finished: {domains.unlistable[0]} cannot be listed."
+            ' Once its domains have moved, delete the previous_ settings of [signing."*"]'
+        )
 
 
 def _successor(signing: Signing, selector: str | None) -> KeyFile:

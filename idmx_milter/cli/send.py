@@ -72,6 +72,7 @@ def _print_step(step: Step) -> None:
 def _summary(ending: Ending) -> str:
     summary = {
         "delivered": "Delivered over IDMX." if ending.over_idmx else "Delivered.",
+        "partial": f"Delivered to {ending.answer}.",
         "refused": "Not delivered.",
         "deferred": "Not delivered yet. It stays in Postfix's queue, where 'mailq' shows it.",
         "unknown": "It is not known whether the message was delivered.",

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from idmx_milter.admin import certificate, rewire, systemd, undo
 from idmx_milter.admin.config_edit import template, write_config
+from idmx_milter.admin.domains import keyless_advice
 from idmx_milter.admin.keys import create_missing_keys
 from idmx_milter.admin.layout import make_directories
 from idmx_milter.admin.proposal import propose_signing
@@ -118,6 +119,8 @@ def run(arguments: argparse.Namespace) -> int:
         print("Postfix is wired already; nothing changed.")
     if config.signing and not arguments.no_wiring:
         rewire.report_gaps(postfix)
+    if config.signing and (keyless := keyless_advice(config, PostfixSnapshot(postfix))):
+        print(f"\nNote: {keyless}.")
     print_records(config)
     if config.inbound and config.inbound.tls and isinstance(config.inbound.listen, Listen):
         print(f"\nOpen TCP port {config.inbound.listen.port} in your firewall.")

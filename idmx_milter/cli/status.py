@@ -15,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from idmx_milter.admin.health import sending_health
 from idmx_milter.cli import statistics
 from idmx_milter.cli.output import SHOWN, moment, section
 from idmx_milter.config.load import load_config
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         report["held"] = [row for d in shown for row in _held(d, config.outbound.schedule)]
         unread = max(0, schema.count_unfinished(connection) - len(shown))
         tally = tallies.read(connection)
-    report |= statistics.of_sending(tally)
+    report |= sending_health(config) | statistics.of_sending(tally)
     report["unsigned"] = [asdict(row) for row in unsigned_domains(config.outbound_dir)]
     if config.inbound:
         report["inbound"] = statistics.of_receiving(read_counts(config.inbound_dir))
@@ -118,7 +119,12 @@ def _next(recipient: Recipient, schedule: Schedule, in_doubt: bool) -> tuple[str
 
 
 def _describe(report: dict[str, Any], unread: int) -> Iterator[str]:
-    yield f"Sending is {report['mode']}."
+    if obstacle := report["obstacle"]:
+        yield f"Sending is {report['mode']}, but {obstacle}. Run 'postfix-idmx doctor'."
+    else:
+        yield f"Sending is {report['mode']}."
+    if keyless := report["keyless"]:
+        yield f"Note: {keyless}."
     routes = [
         [
             r["domain"],

@@ -2,6 +2,7 @@
 
 import bisect
 import enum
+import re
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -9,13 +10,18 @@ from collections.abc import Awaitable, Callable
 import prometheus_client
 
 from idmx_milter.outbound.tallies import Tally
+from idmx_milter.outbound.unsigned import NO_KEY_FOR
 
 KEPT_DAYS = 30
 NOT_ROUTED = "the domain had no IDMX route when the message was submitted"
 
 # In milliseconds, and up to more than the five days for which a delivery is tried.
 _LATENCY_BOUNDS = [step * 10**power for power in range(1, 9) for step in (1, 2, 5)]
-_LAST_ANSWER_FOLLOWS = "fallback window"
+_DETAILS_FOLLOW = re.compile("(fallback window|cannot carry the sender).*", re.DOTALL)
+_NO_KEY = (
+    "the sender's domain has no signing key, as with forwarded mail;"
+    " 'postfix-idmx key new' makes one for a domain of yours"
+)
 
 ATTEMPTS = prometheus_client.Counter(
     "idmx_attempt_outcomes", "Outcomes of IDMX attempts, one for each recipient", ["outcome"]
@@ -80,7 +86,9 @@ class Counts:
 
 def _kind_of(reason: str, domain: str) -> str:
     """The reason, without what sets one recipient's domain apart from the next."""
-    words = "".join(reason.partition(_LAST_ANSWER_FOLLOWS)[:2]).split()
+    if reason.startswith(NO_KEY_FOR):  # strangers choose these domains
+        return _NO_KEY
+    words = _DETAILS_FOLLOW.sub(r"\1", reason).split()
     return " ".join(_without(domain, word) for word in words) if domain else " ".join(words)
 
 

@@ -6,7 +6,7 @@ from idmx_milter.config.model import Config
 from idmx_milter.discovery.cache import Cache
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring, publication_fault
-from idmx_milter.outbound.unsigned import UnsignedLog
+from idmx_milter.outbound.unsigned import NO_KEY_FOR, UnsignedLog, no_key
 from idmx_milter.postfix import hosting
 from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
@@ -67,7 +67,7 @@ class Signers:
                 self._unsigned.forget(domain)
                 return signer
             faults.append(fault)
-        reason = faults[0] if faults else f"there is no signing key for {domain}"
+        reason = faults[0] if faults else no_key(domain)
         self._unsigned.note(domain, reason)
         raise CannotSign(reason)
 
@@ -77,7 +77,7 @@ class Signers:
         except (PostfixError, OSError) as error:
             raise CannotSign(f"we cannot tell whether Postfix hosts {domain}: {error}") from None
         if not is_hosted:
-            raise CannotSign(f"there is no signing key for {domain}, which Postfix does not host")
+            raise CannotSign(f"{NO_KEY_FOR}{domain}, which Postfix does not host")
 
     def doubt(self, signer: Signer) -> None:
         """After a receiver has refused the key, the next message checks it again."""

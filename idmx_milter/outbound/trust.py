@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 from idmx_milter.outbound.message.mail import Mail
-from idmx_milter.postfix.border import RUN_SETUP, Border
+from idmx_milter.outbound.unsigned import no_key
+from idmx_milter.postfix.border import Border
 from idmx_milter.postfix.border_rule import MARK_NAME
 from idmx_milter.postfix.border_watch import BorderWatch
 from idmx_milter.postfix.instance import PostfixError
@@ -86,7 +87,7 @@ class Trust:
             return "its sender address has %, ! or a quoted @, or an unusual spelling of its domain"
         if not await self._covers(border, domain):
             await self._dismiss(domain)
-            return f"there is no signing key for {domain}; if you have just added one, {RUN_SETUP}"
+            return no_key(domain)
         if mail.queued or border.has_filter:
             if not border.names(domain):
                 await self._admit(domain)

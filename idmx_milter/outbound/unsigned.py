@@ -10,6 +10,7 @@ from idmx_milter.protocol.domain import Domain, parse_domain
 from idmx_milter.protocol.text import sanitize
 
 MOST_DOMAINS = 200
+NO_KEY_FOR = "there is no signing key for "
 _FILE = "unsigned.json"
 _KEPT_FOR = 7 * 86_400
 _REFRESHED_AFTER = 3600
@@ -20,6 +21,13 @@ class UnsignedDomain:
     domain: Domain
     seen_at: float  # at most an hour before its last such message
     reason: str
+
+
+def no_key(domain: Domain) -> str:
+    return (
+        f"{NO_KEY_FOR}{domain}; for a domain of yours, run 'postfix-idmx key new {domain}',"
+        " or 'postfix-idmx setup' if config.toml covers it already"
+    )
 
 
 def unsigned_domains(directory: Path) -> list[UnsignedDomain]:

@@ -1,10 +1,12 @@
 """What a check reports, and what it works from."""
 
 import enum
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from idmx_milter.admin import accounts
+from idmx_milter.admin.doctor import access
 from idmx_milter.config.model import Config
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.settings import Settings
@@ -75,8 +77,18 @@ def completed(check: Check, subject: Subject) -> list[Finding]:
         for finding in check(subject):
             findings.append(finding)  # one by one, so that those before a failure stay
     except (OperatorError, OSError) as failure:
-        findings.append(error(str(failure), "mend that, then run doctor again for the rest"))
+        mend = remedy_if_denied(str(failure), subject)
+        findings.append(
+            error(str(failure), mend or "mend that, then run doctor again for the rest")
+        )
     return findings
+
+
+def remedy_if_denied(failure: str, subject: Subject) -> str | None:
+    file, bridge = access.denied_file(failure), accounts.find(accounts.BRIDGE)
+    if not file or file.is_relative_to(subject.config.outbound_dir.parent):
+        return None  # our own state is no business of the group postfix
+    return None if bridge and bridge.pw_uid == os.geteuid() else access.remedy(file)
 
 
 def as_account(name: str, check: Check, subject: Subject) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from idmx_milter.admin import accounts
 from idmx_milter.admin.doctor.finding import (
     Finding,
+    Level,
     Subject,
     as_account,
     condensed,
@@ -13,16 +14,20 @@ from idmx_milter.admin.doctor.finding import (
     ok,
     warning,
 )
-from idmx_milter.admin.domains import signing_domains
+from idmx_milter.admin.domains import SigningDomains, keyless_advice, name_some, signing_domains
 from idmx_milter.admin.publication import fault_text, key_faults
 from idmx_milter.admin.records import key_record
-from idmx_milter.config.model import KeyFile, Signing
+from idmx_milter.config.model import KeyFile, Signing, SigningTables
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring
 from idmx_milter.postfix.hosting import public_domains
+from idmx_milter.postfix.snapshot import PostfixSnapshot
 from idmx_milter.runtime.errors import OperatorError
 
 _ALL_OF_THEM = "'postfix-idmx key show' lists them all"
+_KEEP = "keep all old records, the old key file and the previous_ settings"
+
+_Faults = dict[KeyFile, str | DnsError | None]
 
 
 def keys(subject: Subject) -> Iterator[Finding]:
@@ -39,11 +44,19 @@ def _keys(subject: Subject) -> Iterator[Finding]:
     tables = [config.signing[domain] for domain in domains.all]
     faults = key_faults([key for signing in tables for key in signing.keys], keyring)
     published = [signing for signing in tables if not faults[signing.current]]
-    yield from _published(published, len(tables))
-    missing = (_missing(signing, faults, keyring) for signing in tables if faults[signing.current])
-    yield from condensed(missing, _ALL_OF_THEM)
+    yield from _published(published, len(tables), bool(config.signing.wildcard))
+    missing = [signing for signing in tables if faults[signing.current]]
+    behind = {signing for signing in missing if signing.previous and not faults[signing.previous]}
+    yield from condensed(
+        (_missing(s, keyring, faults) for s in missing if s not in behind), _ALL_OF_THEM
+    )
+    own = (s for s in missing if s in behind and s.current.key_id.domain in config.signing.named)
+    yield from condensed((_missing(s, keyring, faults) for s in own), f"{_KEEP}; {_ALL_OF_THEM}")
     if config.signing.wildcard:
         yield note('[signing."*"] signs for each hosted domain that publishes its key in DNS')
+        yield from _shared_rotation(config.signing, domains, faults)
+    elif advice := keyless_advice(config, PostfixSnapshot(subject.postfix)):
+        yield note(advice)
     origin = subject.settings.origin
     if not set(public_domains([origin])) & set(domains.all):
         mend = f"postfix-idmx key new {origin}"
@@ -58,18 +71,55 @@ def _unusable(keyring: Keyring) -> Iterator[Finding]:
             yield error(str(failure), "the milter needs an Ed25519 key that its user can read")
 
 
-def _published(published: list[Signing], total: int) -> Iterator[Finding]:
+def _published(published: list[Signing], total: int, has_wildcard: bool) -> Iterator[Finding]:
     if len(published) == 1:
         current, previous = published[0].current, published[0].previous
-        done = f"; the previous key {previous.key_id} no longer signs" if previous else ""
+        # Another domain may reach the old record through a CNAME.
+        alone = total == 1 and not has_wildcard
+        done = f"; the previous key {previous.key_id} no longer signs" if previous and alone else ""
         yield ok(f"DNS shows the key {current.key_id}{done}")
     elif published:
         yield ok(f"DNS shows the keys of {len(published)} of {total} domains")
 
 
-def _missing(
-    signing: Signing, faults: dict[KeyFile, str | DnsError | None], keyring: Keyring
-) -> Finding:
+def _shared_rotation(
+    tables: SigningTables, domains: SigningDomains, faults: _Faults
+) -> Iterator[Finding]:
+    if not (old := tables.wildcard and tables.wildcard.previous):
+        return
+    rotation = 'the rotation of [signing."*"]'
+
+    def may_use_old(signing: Signing) -> bool:
+        for key in signing.keys:
+            if key.path == old.path:
+                return not isinstance(faults[key], str)
+            if not faults[key]:
+                break
+        return False
+
+    if behind := [domain for domain in domains.all if may_use_old(tables[domain])]:
+        yield warning(
+            f"{rotation} is not finished: the old key {old.key_id.selector} still signs for"
+            f" {name_some(behind)}",
+            f"publish their new records, which 'postfix-idmx key show' prints; until then {_KEEP}",
+        )
+    if borrowers := [d for d in domains.named if old.path in [k.path for k in tables[d].keys]]:
+        yield note(
+            f"the [signing] table of {name_some(borrowers)} names {old.path} too;"
+            " do not delete that file while it does"
+        )
+    if domains.unlistable:
+        yield Finding(
+            Level.NOTE,
+            f"{', '.join(domains.unlistable)} cannot be listed, so it is not known whether"
+            f" {rotation} has reached the domains there",
+            f"check each with 'postfix-idmx key show DOMAIN'; until all have moved, {_KEEP}",
+        )
+    elif not behind:
+        yield ok(f"{rotation} is finished: the old key {old.key_id.selector} signs for no domain")
+
+
+def _missing(signing: Signing, keyring: Keyring, faults: _Faults) -> Finding:
     current, previous = signing.current, signing.previous
     fault, domain = faults[current], current.key_id.domain
     if isinstance(fault, DnsError):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from idmx_milter.admin.domains import signing_domains
+from idmx_milter.admin.domains import name_some, signing_domains
 from idmx_milter.admin.publication import fault_text, key_faults
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.keys import Keyring
@@ -17,11 +17,12 @@ from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.runtime.errors import OperatorError
 
 _ANY_DOMAIN = Domain("doctor.invalid")
-_NAMED = 3
 
 
 def ruling_for_all(config: Config, snapshot: PostfixSnapshot) -> Ruling | None:
     """What in Postfix's routing keeps every domain off IDMX, if anything does."""
+    if snapshot.routing.items("transport_maps") == snapshot.own_transport_maps:
+        return Ruling(Obstacle.ROUTE, "transport_maps lacks our table")
     override = config.outbound.override_relayhost
     ruling = rule_on([_ANY_DOMAIN], snapshot, override)[_ANY_DOMAIN]
     general = ruling.obstacle in (Obstacle.DOUBT, Obstacle.ROUTE)
@@ -53,9 +54,7 @@ class Senders:
         self.example = next(usable, None)
 
     def name_excluded(self) -> str:
-        domains = list(self._excluded)
-        more = f" and {len(domains) - _NAMED} more" if domains[_NAMED:] else ""
-        return ", ".join(domains[:_NAMED]) + more
+        return name_some(list(self._excluded))
 
     def obstacle_to_bounces(self) -> str | None:
         origin = self._snapshot.settings.origin

@@ -12,6 +12,7 @@ from idmx_milter.admin.doctor.finding import (
     note,
     ok,
     or_ok,
+    remedy_if_denied,
     warning,
 )
 from idmx_milter.admin.doctor.senders import ruling_for_all
@@ -36,7 +37,8 @@ def _routing(subject: Subject) -> Iterator[Finding]:
     rollout, snapshot = subject.config.outbound.rollout, PostfixSnapshot(subject.postfix)
     ruling = ruling_for_all(subject.config, snapshot)
     if ruling and ruling.obstacle is Obstacle.DOUBT:
-        yield error(f"no mail goes over IDMX: {ruling.reason}", f"let {_user()} read that table")
+        mend = remedy_if_denied(ruling.reason, subject) or f"let {_user()} read that table"
+        yield error(f"no mail goes over IDMX: {ruling.reason}", mend)
     elif ruling:
         yield warning(
             f"no mail goes over IDMX: {ruling.reason}",

@@ -3,10 +3,10 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from idmx_milter.admin.send.log import LogTrail
+from idmx_milter.admin.send.log import LoggedEnd, LogTrail
 from idmx_milter.admin.send.message import TrialMessage
 from idmx_milter.admin.send.queue import AT_REST, QueueTrail
 from idmx_milter.config.model import Config
@@ -27,7 +27,7 @@ _NOT_BROUGHT = (
     " 30 seconds; if that is not the cause, run 'postfix-idmx doctor'"
 )
 
-Outcome = Literal["delivered", "refused", "deferred", "unknown"]
+Outcome = Literal["delivered", "refused", "deferred", "partial", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,26 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Member:
+    """One of the addresses that an alias led to."""
+
+    address: str
+    outcome: Outcome
+    answer: str
+    over_idmx: bool
+
+    @classmethod
+    def of(cls, end: LoggedEnd) -> "Member":
+        return cls(end.address, "delivered" if end.sent else "refused", end.text, end.over_idmx)
+
+
+@dataclass(frozen=True)
 class Ending:
     outcome: Outcome
     answer: str
     over_idmx: bool
     reason_for_smtp: str | None
+    members: tuple[Member, ...] = ()
 
 
 class Journey:
@@ -119,8 +134,8 @@ class Journey:
         if delivery.queue_id:
             self._queued_as(delivery.queue_id, history.first_attempt if history else at)
         if history and delivery.peer:
-            posted = "Signed, and posted to {0}[{2}]:{1}".format(*delivery.peer)
-            self._step(posted, history.first_attempt)
+            attempt = "Signed; connecting to {0}[{2}]:{1}".format(*delivery.peer)
+            self._step(attempt, history.first_attempt)
         if recipient.state is State.HANDED_OVER:
             handed, _, self._reason_for_smtp = recipient.text.partition(": ")
             self._step(f"Fell back to SMTP: {self._reason_for_smtp}", at)
@@ -141,12 +156,28 @@ class Journey:
             for address, reason in copy.recipients if copy.queue == "deferred" else ():
                 if self._message.is_for(address):
                     return self._ending("deferred", reason)
-        return None
+        if any(copy.queue != "deferred" for copy in copies):
+            return None
+        self._log.read()
+        members = self._log.members()
+        waiting = {
+            a.lower(): why for c in copies for a, why in c.recipients if a.lower() in members
+        }
+        if not waiting:
+            return None
+        ended = [Member.of(end) for end in self._log.ends() if end.address not in waiting]
+        return self._alias_ending(
+            ended + [Member(a, "deferred", waiting[a], False) for a in waiting]
+        )
 
     def _from_log(self, gone_since: float) -> Ending | None:
         at = time.time() - (time.monotonic() - gone_since)
-        if end := self._log.end():
-            if end.over_idmx:  # under another address, which an alias gave it
+        ends = self._log.ends()
+        if any(end.address and not self._message.is_for(end.address) for end in ends):
+            return self._alias_ending(list(map(Member.of, ends)), at)
+        if ends:
+            end = next((end for end in ends if not end.sent), ends[-1])
+            if end.over_idmx:
                 return self._ending("delivered" if end.sent else "refused", end.text, True, at)
             if not (self._reason_for_smtp or self._in_ledger):
                 self._reason_for_smtp = _NOT_BROUGHT if end.sent else None
@@ -157,6 +188,19 @@ class Journey:
             return None
         text = "it has left the queue, and only the mail log, which cannot be read here, knows how"
         return self._ending("unknown", text, at=at)
+
+    def _alias_ending(self, found: list[Member], at: float | None = None) -> Ending:
+        """The route that was looked up is the alias's, and says nothing of its members."""
+        members = tuple(replace(each, answer=sanitize(each.answer, 600)) for each in found)
+        for each in members:
+            how = " over IDMX" if each.over_idmx else ""
+            self._step(f"{each.outcome.capitalize()}{how}: {each.address}: {each.answer}", at)
+        outcomes = [each.outcome for each in members]
+        outcome: Outcome = "deferred" if "deferred" in outcomes else outcomes[0]
+        if 0 < (delivered := outcomes.count("delivered")) < len(members):
+            outcome = "partial"
+        answer = f"{delivered} of {len(members)} addresses" if members[1:] else members[0].answer
+        return Ending(outcome, answer, all(each.over_idmx for each in members), None, members)
 
     def _ending(
         self, outcome: Outcome, answer: str, over_idmx: bool = False, at: float | None = None

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class LoggedEnd:
     sent: bool
     over_idmx: bool
     text: str
+    address: str = ""  # in lower case; an alias gives other ones than the message's
 
 
 class LogTrail:
@@ -68,26 +69,47 @@ class LogTrail:
         for queue_id in self._passed_on_as & self._others.keys():
             self._texts.setdefault(queue_id, self._others.pop(queue_id))
 
-    def end(self) -> LoggedEnd | None:
-        """What became of the last copy that has an end. Ask once none is left in the queue."""
-        for texts in reversed(self._texts.values()):
-            if ends := list(filter(None, map(self._end_in, texts))):
-                return next((end for end in ends if not end.sent), ends[-1])  # an alias has many
-        return None
+    def members(self) -> set[str]:
+        """The addresses that the recipient has become, in lower case."""
+        found: set[str] = set()
+        for texts in self._texts.values():
+            for line in filter(None, map(_DELIVERY.match, texts)):
+                if self._is_ours(line, found):
+                    found.add(line["to"].lower())
+        return found
 
-    def _end_in(self, text: str) -> LoggedEnd | None:
+    def ends(self) -> list[LoggedEnd]:
+        """For each address, what became of its last copy. Ask once none is on the move."""
+        members, queue_ids = self.members(), self.queue_ids()
+        last: dict[str, LoggedEnd] = {}
+        passed_on: list[LoggedEnd] = []
+        for place, texts in enumerate(self._texts.values(), 1):
+            for end in filter(None, (self._end_in(text, members) for text in texts)):
+                if end.sent and set(re.findall(r"\w+", end.text)) & set(queue_ids[place:]):
+                    passed_on.append(end)
+                else:
+                    last[end.address] = end
+        return list(last.values()) or passed_on[-1:]
+
+    def _is_ours(self, line: re.Match[str], members: Collection[str]) -> bool:
+        addresses = (line["to"], line["original"] or "")
+        return any(self._message.is_for(each) or each.lower() in members for each in addresses)
+
+    def _end_in(self, text: str, members: Collection[str] = ()) -> LoggedEnd | None:
         if _REFUSAL.match(text):
             return LoggedEnd(False, False, text)
         line = _DELIVERY.match(text)
         if not line or line["status"] == "deferred":
             return None
-        if not any(map(self._message.is_for, (line["to"], line["original"] or ""))):
+        if not self._is_ours(line, members):
             return None  # a blind copy
         # discard(8), and a filter that drops the message, are logged as "sent" too.
         dropped = line["relay"] == "none" or "discarded" in line["answer"].lower()
         status = "discarded" if dropped and line["status"] == "sent" else line["status"]
         said = f"{status}, relay {line['relay']}: {line['answer']}"
-        return LoggedEnd(status == "sent", f"[{names.LANES}/" in line["relay"], said)
+        return LoggedEnd(
+            status == "sent", f"[{names.LANES}/" in line["relay"], said, line["to"].lower()
+        )
 
     def _from_files(self) -> Iterator[str]:
         for file, offset in self._offsets.items():

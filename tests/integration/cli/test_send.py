@@ -36,7 +36,7 @@ def test_each_step_is_printed_with_the_receivers_answer(lab, sender):
     assert steps[0].startswith("good.test takes IDMX at idmx.good.test")
     assert steps[2:] == [
         f"Postfix has it as {queue_id}",
-        f"Signed, and posted to idmx.good.test[{receiver.address}]:443",
+        f"Signed; connecting to idmx.good.test[{receiver.address}]:443",
         f"Delivered: 2.0.0 accepted over IDMX by idmx.good.test, id {post.key}",
     ]
     assert printed.endswith("\nDelivered over IDMX.\n")
@@ -69,6 +69,7 @@ def test_a_fallback_is_followed_to_its_end(lab, sender, mx):
     report = send(sender, "bob@unsigned.test", sender="alice@keyless.test")
     assert (report["outcome"], report["over_idmx"]) == ("refused", False)
     assert "no signing key for keyless.test" in report["reason_for_smtp"]
+    assert "key new keyless.test" in report["reason_for_smtp"]
     assert "Relay access denied" in report["answer"]
 
 
@@ -96,6 +97,23 @@ def test_what_postfix_does_instead_is_no_delivery(lab, mx):
     host.start()
     assert "on hold" in send(host, "held@mx.test")["answer"]
     assert send(host, "dropped@mx.test")["answer"].startswith("discarded")
+
+
+def test_each_member_of_an_alias_has_its_result(lab, mx):
+    lab.new_address("off.test")
+    lab.dns.publish()
+    host = lab.host("list.test", sends=True, start=False)
+    aliases = "mixed@list.test bob@mx.test, nobody@mx.test\nslow@list.test bob@mx.test, x@off.test"
+    host.postconf(virtual_alias_maps=host.table("aliases", aliases))
+    host.start()
+    printed = host.cli("send", "--from", "a@list.test", "--to", "mixed@list.test", check=False)
+    assert "Delivered: bob@mx.test: sent" in printed.stdout
+    assert "Refused: nobody@mx.test: bounced" in printed.stdout
+    assert printed.stdout.endswith("\nDelivered to 1 of 2 addresses.\n")
+    report = send(host, "slow@list.test", "--wait", "20")
+    outcomes = {member["address"]: member["outcome"] for member in report["members"]}
+    assert outcomes == {"bob@mx.test": "delivered", "x@off.test": "deferred"}
+    assert report["outcome"] == "partial"
 
 
 def test_without_a_log_only_idmx_is_known_to_have_delivered(lab, mx):

@@ -13,7 +13,7 @@ def delivery(queue_id, status, answer):
     return f"{queue_id}: to=<bob@b.test>, relay=r[::1]:25, delay=1, status={status} ({answer})"
 
 
-def end_after(tmp_path, *texts):
+def ends_after(tmp_path, *texts):
     (log := tmp_path / "log").write_text("earlier\n")
     trail = LogTrail(MESSAGE, Settings({"maillog_file": str(log)}, ()))
     for text in texts:
@@ -22,11 +22,11 @@ def end_after(tmp_path, *texts):
             with log.open("a") as file:
                 file.write(part)
             trail.read()
-    return trail.end()
+    return trail.ends()
 
 
 def test_a_copy_with_a_new_message_id_is_followed(tmp_path):
-    end = end_after(
+    [end] = ends_after(
         tmp_path,
         QUEUED,
         "B2: message-id=<new@a.test>",
@@ -37,8 +37,27 @@ def test_a_copy_with_a_new_message_id_is_followed(tmp_path):
 
 
 def test_another_message_to_the_recipient_is_not_ours(tmp_path):
-    assert end_after(tmp_path, QUEUED, delivery("B2", "sent", "250 Ok")) is None
+    assert not ends_after(tmp_path, QUEUED, delivery("B2", "sent", "250 Ok"))
 
 
 def test_a_filter_that_drops_it_has_not_delivered(tmp_path):
-    assert not end_after(tmp_path, QUEUED, delivery("A1", "sent", "250 Ok, discarded, id=1")).sent
+    [end] = ends_after(tmp_path, QUEUED, delivery("A1", "sent", "250 Ok, discarded, id=1"))
+    assert not end.sent
+
+
+def test_the_members_of_a_local_alias_are_followed_into_later_copies(tmp_path):
+    def member(queue_id, address, status, answer):
+        return delivery(queue_id, status, answer).replace("to=", f"to=<{address}>, orig_to=")
+
+    ends = ends_after(
+        tmp_path,
+        QUEUED,
+        member("A1", "ann@b.test", "sent", "delivered to mailbox"),
+        QUEUED.replace("A1", "B2"),
+        delivery("A1", "sent", "forwarded as B2"),
+        QUEUED.replace("A1", "C3"),
+        member("B2", "cy@c.test", "sent", "250 Ok: queued as C3"),
+        delivery("C3", "bounced", "550 no").replace("bob@b.test", "cy@c.test"),
+        delivery("C3", "sent", "250 Ok").replace("bob@b.test", "archive@a.test"),
+    )
+    assert [(end.address, end.sent) for end in ends] == [("ann@b.test", True), ("cy@c.test", False)]

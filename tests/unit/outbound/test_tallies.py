@@ -6,6 +6,7 @@ import pytest
 from idmx_milter.outbound import tallies
 from idmx_milter.outbound.counts import NOT_ROUTED, Counts, MailPath
 from idmx_milter.outbound.delivery import schema
+from idmx_milter.outbound.unsigned import no_key
 from idmx_milter.runtime.database import open_durable
 
 
@@ -30,7 +31,7 @@ def test_reasons_are_counted_across_domains(ledger):
             for reason in (
                 f"idmx.{domain} does not serve IDMX v1",
                 f"IDMX failed throughout the fallback window: timeout at {domain}:443",
-                "there is no signing key for data.test",
+                "no IDMX key record at s1._idmxkey.data.test",
             ):
                 counts.add(MailPath.FALLBACK, 1, domain, reason)
         counts.add(MailPath.SMTP, 3)
@@ -39,11 +40,20 @@ def test_reasons_are_counted_across_domains(ledger):
     assert tally.reasons == {
         "idmx.DOMAIN does not serve IDMX v1": 2,
         "IDMX failed throughout the fallback window": 2,
-        "there is no signing key for data.test": 2,
+        "no IDMX key record at s1._idmxkey.data.test": 2,
         NOT_ROUTED: 3,
     }
     assert tally.examples["idmx.DOMAIN does not serve IDMX v1"] == "b.test"
     assert tally.paths == {("fallback", "a.test"): 3, ("fallback", "b.test"): 3, ("smtp", ""): 3}
+
+
+def test_senders_without_a_key_share_one_reason(ledger):
+    def add(counts):
+        for sender in ("b.test", *(f"stranger{number}.test" for number in range(300))):
+            counts.add(MailPath.FALLBACK, 1, "b.test", no_key(sender))
+
+    [(reason, recipients)] = count(ledger, add).reasons.items()
+    assert ("key new" in reason, recipients) == (True, 301)
 
 
 @pytest.mark.parametrize(
@@ -77,3 +87,11 @@ def test_old_days_are_forgotten(ledger):
     assert count(ledger, add, day=2) != first
     tallies.forget(ledger, 2)
     assert tallies.read(ledger) == first
+
+
+def test_senders_that_idmx_cannot_carry_share_one_reason(ledger):
+    def add(counts):
+        for text in ("a_1", "a_2"):
+            counts.add(MailPath.FALLBACK, 1, "b.test", f"IDMX cannot carry the sender: '{text}'")
+
+    assert count(ledger, add).reasons == {"IDMX cannot carry the sender": 2}

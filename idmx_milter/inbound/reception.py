@@ -112,7 +112,7 @@ class Reception:
             rejections = sum(map(_is_rejection, replies.values()))
             self._admission.count_rejections(request, rejections, context.inbound.limits)
             if not context.inbound.domains and _is_not_ours(verdicts):
-                raise _not_served(envelope)
+                raise _relay_refusal(envelope, verdicts)
             response = encode_results(_result(to, said, request) for to, said in replies.items())
             await self._idempotency.remember(name, Record(claim.sha256, response))
         finally:
@@ -189,6 +189,14 @@ def _arrival(
 
 def _not_served(envelope: Envelope) -> Refusal:
     return Refusal(Code.DOMAIN_NOT_SERVED, f"this server takes no mail for {envelope.domain}")
+
+
+def _relay_refusal(envelope: Envelope, verdicts: list[Reply]) -> Refusal:
+    """What port 25 defers may be a slip in its list of domains, and must not bounce."""
+    if all(reply.code >= 500 for reply in verdicts):
+        return _not_served(envelope)
+    detail = f"this server takes no mail for {envelope.domain} now"
+    return Refusal(Code.DOMAIN_DEFERRED, detail, retry_after=60)
 
 
 def _is_not_ours(verdicts: list[Reply]) -> bool:

@@ -93,8 +93,11 @@ def test_without_a_list_of_domains_postfix_decides(lab, refusal):
         )
     assert ours.results == ["accepted", "rejected recipient_not_found"]
     assert relayed.results == ["accepted", "accepted"]
-    assert foreign.refusal == (403, "domain_not_served")
-    assert foreign.json["type"].endswith("/policy_rejected")
+    if refusal == "defer_unauth_destination":
+        assert foreign.refusal == (503, "domain_deferred")
+    else:
+        assert foreign.refusal == (403, "domain_not_served")
+        assert foreign.json["type"].endswith("/policy_rejected")
 
 
 def test_the_bridge_gets_that_pair_and_no_more(host):

@@ -43,7 +43,7 @@ def is_borrowed(config: Config) -> bool:
 
 def trusted_pair(config: Config, settings: Settings) -> tuple[Pair, str]:
     """A pair of Postfix's that senders would trust, and the host name for which they would."""
-    smtpd = settings.seen_by(public_smtpd(settings.services))
+    smtpd = settings.seen_by(public_smtpd(settings))
     roots, causes = _roots(config.outbound.ca_file), []
     for source, files in _sources(smtpd):
         try:

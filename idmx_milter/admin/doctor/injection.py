@@ -129,7 +129,7 @@ def _rival_listeners(settings: Settings) -> Iterator[Finding]:
 def restrictions(subject: Subject) -> list[Finding]:
     settings = subject.settings
     smtpd = settings.seen_by(settings.service(names.INBOUND_SMTPD))
-    public = settings.seen_by(public_smtpd(settings.services))
+    public = settings.seen_by(public_smtpd(settings))
     findings = [
         warning(
             f"{name} of {names.INBOUND_SMTPD} differs from port 25's, so {effect}",

@@ -29,7 +29,7 @@ MILTER = (
 _MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
 _TRANSPORT_MAPS = reference_to("transport_maps")
 _PER_TRANSPORT = r"(destination_\w+|initial_destination_concurrency|transport_rate_delay)"
-_OUR_ITEMS = (border_rule.RULE, *names.HOOKS)
+_OUR_ITEMS = (border_rule.RULE, forged_results.SPARING, *names.HOOKS)
 _OUR_PARAMETER = re.compile(r"idmx(-smtp\S*)?_\w+")
 # Postfix refuses to deliver if one of these is below message_size_limit.
 _SIZE_LIMITS = ("message_size_limit", "mailbox_size_limit", "virtual_mailbox_limit")
@@ -54,7 +54,6 @@ class Files:
 def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files:
     """`files` and `settings` describe a Postfix that is not wired."""
     main, services = dict(files.main), list(files.services)
-    log_name = settings["syslog_name"]
     if config.inbound:
         for name in _SIZE_LIMITS:
             if 0 < int(settings[name] or 0) < MESSAGE_SIZE_LIMIT:
@@ -69,7 +68,7 @@ def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files
         copies = {name: clone.name for name, clone in clones.items()}
         main |= _transport_limits(files.main, copies | {smtp_name: names.FALLBACK_TRANSPORT})
     if config.inbound:
-        bridges = inbound_services(services, log_name)  # first, so that they lack the removal
+        bridges = inbound_services(services, settings)  # first, so that they lack the removal
         parameters, services = forged_results.with_removal(
             main, services, settings, config.inbound, secret
         )

@@ -24,7 +24,7 @@ _NO_CHECKS = "no_header_body_checks"
 _LIFTED = f"idmx_{_NO_CHECKS}"  # empty; it stands where that word stood, for the undo
 # An attached message is part of the body, which a DKIM signature covers. Its fields meet
 # $header_checks too, so a table in front of that answers for those that ours would change.
-_NESTED, _SPARING = "nested_header_checks", "idmx_nested_checks"
+_NESTED, SPARING = "nested_header_checks", "idmx_nested_checks"
 _HOOK = names.HEADER_CHECKS_HOOK
 _SPARING_TABLE = f"${{{_HOOK}?{{pipemap:{{${_HOOK}, static:DUNNO}}}}}}"
 
@@ -47,7 +47,7 @@ def with_removal(
         "header_checks": _with_hook(main.get("header_checks", "")),
         _HOOK: "",
         TABLE: _table(inbound, settings, with_secret=returns),
-        _SPARING: _SPARING_TABLE,
+        SPARING: _SPARING_TABLE,
     }
     if (nested := _sparing(main.get(_NESTED, "$header_checks"))) != main.get(_NESTED):
         parameters[_NESTED] = nested
@@ -153,8 +153,8 @@ def _with_hook(checks: str, hook: str = _HOOK) -> str:
 
 def _sparing(nested: str) -> str:
     exposed = reference_to("header_checks").search(nested)
-    spared = reference_to(_SPARING).search(nested)
-    return _with_hook(nested, _SPARING) if exposed and not spared else nested
+    spared = reference_to(SPARING).search(nested)
+    return _with_hook(nested, SPARING) if exposed and not spared else nested
 
 
 def _added_check(cleanup: Service) -> Service:

@@ -57,20 +57,21 @@ _POSTSCREEN_OPTIONS = {
 }
 
 
-def _port_25(services: Sequence[Service]) -> Service | None:
-    return next(iter(public_listeners(Settings({}, tuple(services)))), None)
+def _port_25(settings: Settings) -> Service | None:
+    return next(iter(public_listeners(settings)), None)
 
 
-def public_smtpd(services: Sequence[Service]) -> Service | None:
+def public_smtpd(settings: Settings) -> Service | None:
     """The smtpd that takes mail from the internet, on port 25 or behind postscreen."""
-    return smtpd_of(_port_25(services), services)
+    return smtpd_of(_port_25(settings), settings.services)
 
 
-def inbound_services(services: Sequence[Service], log_name: str) -> list[Service]:
+def inbound_services(services: Sequence[Service], settings: Settings) -> list[Service]:
     """Copies of what serves port 25, with its overrides, and so with its filters."""
-    front = _port_25(services)
+    chosen = _port_25(settings)
+    front = next((s for s in services if chosen and s.key == chosen.key), None)  # unexpanded
     public = _with_room(smtpd_of(front, services))
-    logs_as = {"syslog_name": f"{log_name}/$service_name"}
+    logs_as = {"syslog_name": f"{settings['syslog_name']}/$service_name"}
     if not front or front.command == "smtpd":
         options = {"smtpd_upstream_proxy_protocol": "haproxy"} | _SMTPD_OPTIONS | logs_as
         return [_copy(public, names.INBOUND_SMTPD, "unix n - {} - - smtpd", options)]

@@ -64,8 +64,10 @@ def test_idle_connections_make_way_at_the_limit(lab, host, sender, links, few_de
 def test_a_bridge_out_of_descriptors_recovers(lab, host, sender, links, few_descriptors):
     """granian retries a failed accept at once, so it spins for as long as none is free."""
     source = lab.new_address()
-    for _ in range(300):
+    for count in range(900):  # on a busy machine, it closes them almost as fast as they come
         links.enter_context(socket.create_connection((host.address, 443), 30, (source, 0)))
+        if count % 300 == 299 and host.log_lines("out of file descriptors"):
+            break
     host.wait_for_log("at the limit of connections", source)
     host.wait_for_log("out of file descriptors")
     wait_for(lambda: host.bridge.descriptors() < 150, "free descriptors")

@@ -58,13 +58,16 @@ class Witnesses:
                 return fault
         return None
 
-    def answer_lost(self, message, copy):
+    def in_bridge_since(self, copy):
         """While DNS is slow or down, a request lies in the bridge before Postfix sees it."""
-        since, until = _queueing(message, copy)
-        earliest = max(copy.origin.at, since - _DNS_WAIT)
-        if any(f.kind in _DNS and f.began <= since and f.mended >= earliest for f in self.faults):
-            since = earliest
-        return self.fault_near(_LOSE_ANSWER, since, until)
+        queued = copy.arrival.at
+        earliest = max(copy.origin.at, queued - _DNS_WAIT)
+        dns = (fault for fault in self.faults if fault.kind in _DNS)
+        return earliest if any(f.began <= queued and f.mended >= earliest for f in dns) else queued
+
+    def answer_lost(self, message, copy):
+        _, until = _queueing(message, copy)
+        return self.fault_near(_LOSE_ANSWER, self.in_bridge_since(copy), until)
 
     def ledger_lost(self, since, until):
         """One that is deleted is lost only if the milter dies before it has restored it."""
@@ -165,7 +168,7 @@ def _posted_too(message, recipient, posted, relayed, witnesses):
     # The transport's answer, and with it the reason, is lost if a fault meets the handover.
     expired = reason is None or "throughout the fallback window" in reason
     in_doubt = witnesses.answer_lost(message, posted)
-    if expired and in_doubt and posted.arrival.at <= handover.at:
+    if expired and in_doubt and witnesses.in_bridge_since(posted) <= handover.at:
         return UNKNOWN_OUTCOME, sign, in_doubt
     if reason is None and handover.at <= posted.arrival.at:
         return _unrecorded(handover, sign, witnesses)

@@ -31,6 +31,8 @@ _MOST_BRIDGES = 10
 _LONGEST_BLINK = 10  # after a longer stall, the rule may have gone and come back unseen
 _COVERAGE_LIFETIME = 5  # so long after a domain has left a table, we still count on the mark
 _ABSENCE_LIFETIME = 60
+_LONG_QUEUE = 1000
+_REST_FOR_EACH = 0.002  # seconds for a queued message; about ten times what listing it takes
 _OUTSIDE = "a stranger, who did not log in, used this sender address"
 
 
@@ -41,6 +43,7 @@ class Trust:
         self._watch = BorderWatch(directory, watcher.snapshot)
         self._looked_at, self._missed_edits = time.monotonic(), False
         self._turn = asyncio.Lock()
+        self._no_listing_until = 0.0
         self._coverage: LookupCache[tuple[Border, Domain], bool] = LookupCache(_look_up)
 
     async def objection(self, mail: Mail, trusted_before: bool) -> str | None:
@@ -120,14 +123,23 @@ class Trust:
         return any([await self._covers(border, domain) for domain in domains if border])
 
     async def _may_be_old(self, sender: str | None) -> bool:
-        """The message is active now, so it is of the backlog only if one of that is active."""
-        if not self._watch.backlog.has(sender):
+        """The message is active now, so it is of the backlog only if one of that is active.
+
+        Listing a long queue for each message would stall it, so for a while all count as old.
+        """
+        watch, asked_at = self._watch, time.monotonic()
+        if not watch.backlog.has(sender):
             return False
-        asked_at = time.monotonic()
+        if asked_at < self._no_listing_until:
+            return True
         async with self._turn:
-            if self._watch.backlog.has(sender) and self._watch.surveyed_at < asked_at:
-                await asyncio.to_thread(self._watch.survey)
-            return self._watch.backlog.is_delivering(sender)
+            if watch.backlog.has(sender) and watch.surveyed_at < asked_at:
+                if asked_at < self._no_listing_until:  # it came during the listing
+                    return True
+                await asyncio.to_thread(watch.survey)
+                if watch.queue_length > _LONG_QUEUE:
+                    self._no_listing_until = time.monotonic() + watch.queue_length * _REST_FOR_EACH
+            return watch.backlog.is_delivering(sender)
 
 
 async def _look_up(key: tuple[Border, Domain]) -> tuple[bool, float]:

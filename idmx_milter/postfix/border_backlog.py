@@ -23,13 +23,14 @@ Identity = tuple[str, int]  # the sender in lower case, and the time of arrival
 class Listing:
     recipients: Counter[Identity]  # how many each has left
     active: set[Identity]
+    length: int  # of the whole queue
 
 
 def list_messages(postfix: Postfix) -> Listing:
     """Blocks. It leaves out the null sender, which is never marked."""
     # One pass can miss a message that moves between queues.
     messages = {message.queue_id: message for _ in range(2) for message in list_queue(postfix)}
-    listing = Listing(Counter(), set())
+    listing = Listing(Counter(), set(), len(messages))
     for message in messages.values():
         if message.sender not in ("", "MAILER-DAEMON"):
             identity = message.sender.lower(), message.arrived

@@ -58,6 +58,7 @@ class BorderWatch:
         self.gap: Gap | None = None
         self.snapshot = snapshot  # the last one reviewed
         self.surveyed_at = 0.0  # when the last listing of the queue began
+        self.queue_length = 0  # in that listing
         self._due = 0.0
         self.review(snapshot)
 
@@ -91,8 +92,9 @@ class BorderWatch:
         """Brings the backlog up to date. Raises PostfixError."""
         assert self.border
         started = time.monotonic()
-        self.backlog.follow(list_messages(self.snapshot.postfix), self.border.changes_senders)
-        self.surveyed_at, now = started, time.monotonic()
+        listing = list_messages(self.snapshot.postfix)
+        self.backlog.follow(listing, self.border.changes_senders)
+        self.surveyed_at, self.queue_length, now = started, listing.length, time.monotonic()
         pause = max(_SURVEY_WHEN_IDLE, (now - started) * _SURVEY_SHARE)
         self._due = now if self.backlog.is_delivering(None) and now - started < 0.5 else now + pause
         self._save()

@@ -1,5 +1,7 @@
 """We never sign mail whose sender of ours a stranger chose, and we sign the rest."""
 
+import shutil
+
 import pytest
 
 from tests.lab import OUTSIDE, answers, compose, new_tag, wait_for
@@ -251,6 +253,26 @@ def test_mail_from_before_the_rule_is_not_signed(scene, host, peer, how):
         else:
             host.requeue("ALL", "hold")
         assert scene.ways(tag) == {f"bob@{peer}": FALLBACK}
+
+
+def test_a_long_queue_is_not_listed_again_for_each_message(scene, host, peer):
+    def way():
+        tag = host.send(f"carol@{peer}", by="sendmail")
+        wait_for(lambda: scene.receiver.posts_of(tag) or scene.mx.mail(tag))
+        return TRANSPORT if scene.receiver.posts_of(tag) else FALLBACK
+
+    with scene.changed():
+        queue_unmarked(host)
+        wait_for(lambda: scene.receiver.posts_of(sent(host, peer)), "new mail to be signed")
+        [old] = (host.queue_dir / "hold").iterdir()
+        foreign = old.read_bytes().replace(b"alice@a.test", b"other@z.test")
+        for copy in (old.with_name(f"ABCDE{number:05}") for number in range(10_000)):
+            copy.write_bytes(foreign)
+            shutil.chown(copy, "postfix")
+            copy.chmod(0o700)
+        ways = [way(), way()]
+        host.tool("postsuper", "-d", "ALL", "hold")
+    assert ways == [TRANSPORT, FALLBACK]
 
 
 def sent(host, peer):

@@ -72,6 +72,10 @@ def essence(stack, mail):
     """All that does not differ from one message to the next, or tell the way that it took."""
     varying = rb"(?i)received|dkim-signature|date|return-path|delivered-to|x-original-to"
     head = re.sub(rb"tag[0-9a-f]{12}", b"tag", mail.head).replace(stack.domain.encode(), b"ours")
+    # Where amavis folds this field depends on the length of the host's name.
+    head = re.sub(
+        rb"(?m)^Authentication-Results:.*(\n .*)+", lambda m: m[0].replace(b"\n", b""), head
+    )
     fields = [
         re.sub(rb"(?s)\A(X-Rspamd-Queue-Id|X-Last-TLS-Session-Version):.*", rb"\1", field)
         for field in re.split(rb"\n(?![ \t])", head)

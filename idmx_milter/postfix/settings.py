@@ -44,6 +44,11 @@ class Settings:
         layers = service.options, self.by_service.get(service.key, {}), self.parameters
         return Settings(ChainMap(*layers), self.services, self.by_service)
 
+    def sessions_for(self, name: str, most: int) -> int:
+        """How many clients an internal service can serve at once, up to `most`."""
+        limit = service.fields[6] if (service := self.service(name)) else "-"
+        return min(int(self["default_process_limit"] if limit == "-" else limit) or most, most)
+
     @property
     def queue_directory(self) -> Path:
         return Path(self["queue_directory"])

@@ -8,7 +8,14 @@ from pathlib import Path
 
 from idmx_milter.postfix.smtp_link import Reply, SmtpError, SmtpLink
 
-__all__ = ["CONTENT_TIMEOUT", "PIPELINE_DEPTH", "Reply", "SmtpError", "SmtpSession"]
+__all__ = [
+    "CONTENT_TIMEOUT",
+    "PIPELINE_DEPTH",
+    "Reply",
+    "SmtpError",
+    "SmtpSession",
+    "wait_for_turn",
+]
 
 COMMAND_TIMEOUT = 60
 CONTENT_TIMEOUT = 600  # RFC 5321 §4.5.3.2.6
@@ -112,6 +119,18 @@ class SmtpSession:
 
     def close(self) -> None:
         self._link.transport.abort()
+
+
+async def wait_for_turn(sessions: asyncio.Semaphore, longest: float) -> None:
+    """Past its process limit, a service's socket soon turns connections away."""
+    if not sessions.locked():  # spares a timer
+        await sessions.acquire()
+        return
+    try:
+        async with asyncio.timeout(longest):
+            await sessions.acquire()
+    except TimeoutError:
+        raise SmtpError(f"no session with Postfix came free in {longest} s") from None
 
 
 def _encode(lines: Sequence[str]) -> bytes:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from idmx_milter.inbound.inject.clients import Client
 from idmx_milter.inbound.inject.entrance import entrance, minds_tls
-from idmx_milter.inbound.inject.injection import Unavailable
 from idmx_milter.postfix import names
 from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession
+from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession, wait_for_turn
 
 MAX_SESSIONS = 40
 MAX_WAIT = 30
@@ -39,13 +38,11 @@ class Sessions:
     """One source gets half of them, since its own slow DNS can keep each one waiting."""
 
     def __init__(self, settings: Settings) -> None:
-        service, smtpd = entrance(settings), settings.service(names.INBOUND_SMTPD)
+        service = entrance(settings)
         name = service.name if service else names.INBOUND_SMTPD
         self._path = settings.queue_directory / "public" / name
         self._uses_tls = minds_tls(settings)
-        limit = smtpd.fields[6] if smtpd else "-"
-        processes = int(settings["default_process_limit"] if limit == "-" else limit)
-        self._limit = min(processes or MAX_SESSIONS, MAX_SESSIONS)
+        self._limit = settings.sessions_for(names.INBOUND_SMTPD, MAX_SESSIONS)
         self._turns = asyncio.Semaphore(self._limit)
         self._shares = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
         self._idle: list[ClientSession] = []  # the longest idle first
@@ -57,12 +54,12 @@ class Sessions:
         return self._busy < self._limit // 4
 
     async def take(self, client: Client, source: str) -> ClientSession:
-        """To be given back. Raises Unavailable or SmtpError."""
+        """To be given back. Raises SmtpError."""
         if (share := self._shares.get(source)) is None:
             share = self._shares[source] = asyncio.Semaphore((self._limit + 1) // 2)
-        await _acquire(share)
+        await wait_for_turn(share, MAX_WAIT)
         try:
-            await _acquire(self._turns)
+            await wait_for_turn(self._turns, MAX_WAIT)
         except BaseException:
             share.release()
             raise
@@ -118,17 +115,6 @@ class Sessions:
         if session in self._idle:
             self._idle.remove(session)
             session.smtp.quit()
-
-
-async def _acquire(semaphore: asyncio.Semaphore) -> None:
-    if not semaphore.locked():
-        await semaphore.acquire()
-        return
-    try:
-        async with asyncio.timeout(MAX_WAIT):
-            await semaphore.acquire()
-    except TimeoutError:
-        raise Unavailable(f"no session with Postfix came free in {MAX_WAIT} s") from None
 
 
 async def _introduce(smtp: SmtpSession, client: Client, with_tls: bool) -> Reply:

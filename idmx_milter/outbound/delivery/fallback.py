@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Iterable, Sequence
 
 from idmx_milter.outbound.message.mail import Address, Mail
@@ -10,15 +11,19 @@ from idmx_milter.postfix.conflicts import fallback_asks_us
 from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.routing_cache import PostfixRouting
 from idmx_milter.postfix.sender_routes import fallback_filter
-from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession
+from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession, wait_for_turn
 from idmx_milter.postfix.snapshot import SnapshotWatcher
 from idmx_milter.protocol.text import sanitize
+
+_MAX_SESSIONS = 20
+_MAX_WAIT = 20  # seconds; less than the transport keeps Postfix waiting
 
 
 class Fallback:
     def __init__(self, watcher: SnapshotWatcher, routing: PostfixRouting) -> None:
         self._watcher = watcher
         self._routing = routing
+        self._turns = functools.cache(asyncio.Semaphore)  # by limit, which Postfix may change
 
     async def hand_over(self, mail: Mail, recipients: Sequence[Address]) -> list[Reply]:
         """For SMTP. Returns Postfix's last word on each recipient. Raises SmtpError."""
@@ -76,19 +81,35 @@ class Fallback:
         size: int,
         chunks: Iterable[bytes],
     ) -> list[Reply]:
-        smtpd = self._watcher.snapshot.settings.queue_directory / "public" / names.FALLBACK_SMTPD
-        session = await SmtpSession.open(smtpd, helo=helo)
+        settings = self._watcher.snapshot.settings
+        turns = self._turns(settings.sessions_for(names.FALLBACK_SMTPD, _MAX_SESSIONS))
+        await wait_for_turn(turns, _MAX_WAIT)
         try:
-            commands = [" ".join([f"MAIL FROM:<{mail.written_sender}>", *mail.parameters])]
-            commands += [" ".join([f"RCPT TO:<{to.written}>", *to.parameters]) for to in recipients]
-            opened, *replies = await session.pipeline(commands)
-            if not opened.ok:
-                replies = [opened] * len(recipients)
-            if any(reply.ok for reply in replies):
-                queued = await session.send_content(size, chunks)
-                replies = [queued if reply.ok else reply for reply in replies]
-            session.quit()
-            return replies
-        except BaseException:
-            session.close()
-            raise
+            smtpd = settings.queue_directory / "public" / names.FALLBACK_SMTPD
+            session = await SmtpSession.open(smtpd, helo=helo)
+            return await _transact(session, mail, recipients, size, chunks)
+        finally:
+            turns.release()
+
+
+async def _transact(
+    session: SmtpSession,
+    mail: Mail,
+    recipients: Sequence[Address],
+    size: int,
+    chunks: Iterable[bytes],
+) -> list[Reply]:
+    try:
+        commands = [" ".join([f"MAIL FROM:<{mail.written_sender}>", *mail.parameters])]
+        commands += [" ".join([f"RCPT TO:<{to.written}>", *to.parameters]) for to in recipients]
+        opened, *replies = await session.pipeline(commands)
+        if not opened.ok:
+            replies = [opened] * len(recipients)
+        if any(reply.ok for reply in replies):
+            queued = await session.send_content(size, chunks)
+            replies = [queued if reply.ok else reply for reply in replies]
+        session.quit()
+        return replies
+    except BaseException:
+        session.close()
+        raise

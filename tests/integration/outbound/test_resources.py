@@ -76,3 +76,18 @@ def test_a_backlog_for_a_stalled_domain_does_not_stand_before_a_healthy_one(send
     sender.tool("postqueue", "-f")
     sender.drain(timeout=120)
     assert len({post.key for post in stalled.posts}) == len(stalled.posts) == 1000
+
+
+def test_a_burst_of_fallbacks_waits_for_the_few_processes_that_postfix_has(lab, mx):
+    sender = lab.host("few.test", sends=True, main={"default_process_limit": 2})
+    receiver = lab.receiver("keyless.test", mx=mx)
+    sender.cli("discover", receiver.domain)
+    sender.postconf(defer_transports="idmx")
+    sender.reload_postfix()
+    for _ in range(60):
+        sender.send("bob@keyless.test", sender="x@nokey.test")
+    wait_for(lambda: [entry["queue_name"] for entry in sender.queue()] == ["deferred"] * 60)
+    sender.tool("postqueue", "-f")
+    sender.drain()
+    assert len(sender.log_lines("handed to SMTP")) == 60
+    assert not sender.log_lines("handing over to SMTP failed")

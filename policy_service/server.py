@@ -9,10 +9,12 @@ from prometheus_client import Counter
 
 from idmx_milter.config.load import reload_config, require_sending
 from idmx_milter.config.model import Config
+from idmx_milter.discovery import table_file
 from idmx_milter.postfix import names
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.runtime.caches import TtlCache
 from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
+from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.maillog import start_logging
 from idmx_milter.runtime.metrics import serve_metrics
 from policy_service import netstring
@@ -65,7 +67,8 @@ class _Connection(asyncio.Protocol):
 async def run_policy(config: Config) -> None:
     daemon = Daemon(config.path, config.testing)
     require_sending(config)
-    settings = Postfix(config.postfix_dir).settings()
+    postfix = Postfix(config.postfix_dir)
+    settings = postfix.settings()
     socket = settings.queue_directory / names.POLICY_SOCKET
     with only_instance(settings.socket_directory, "policy"):
         start_logging("policy", settings["myhostname"], settings.postlog_socket)
@@ -74,6 +77,10 @@ async def run_policy(config: Config) -> None:
         server = await asyncio.get_running_loop().create_unix_server(
             lambda: _Connection(answers, routed), sock=listen_for_postfix(socket), backlog=1024
         )
+        try:  # while we were away, lookups may have failed
+            await asyncio.to_thread(table_file.restart_readers, postfix, settings)
+        except (OperatorError, OSError) as error:
+            log.warning("run 'postfix reload', as smtpd may remember failed lookups: %s", error)
 
         async def reload() -> None:
             require_sending(new := reload_config(config))

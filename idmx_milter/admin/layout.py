@@ -56,9 +56,9 @@ def make_directories(config: Config, postfix: Postfix, settings: Settings) -> No
             _evict_other_account(directory)
         accounts.make_directory(directory.path, directory.mode, directory.owner, directory.group)
     if config.signing:
-        if not (restart := table_file.restart_file(settings)).exists():
+        if not table_file.restart_file(settings).exists():
             # Not as root: the sender could swap what lies in its own directory.
-            accounts.call_as(accounts.SENDER, table_file.replace, postfix, restart, [])
+            accounts.call_as(accounts.SENDER, table_file.restart_readers, postfix, settings)
         _mend_routes(config, postfix, _ids(accounts.SENDER))
 
 

@@ -12,10 +12,10 @@ from idmx_milter.postfix.instance import Postfix, PostfixError
 from idmx_milter.postfix.settings import Settings
 from idmx_milter.protocol.domain import Domain, spellings
 
-# transport_maps names this empty table where no lookup reaches it. A trivial-rewrite that
-# started without the routes table never opens that again, but it restarts within ten seconds
-# when any table that it has open is replaced. So we need not be root to have it start afresh.
-RESTART_TABLE = "idmx/restart"
+# Postfix opens this empty table, and no lookup reaches it. See `restart_readers`.
+_RESTART_TABLE = "idmx/restart"
+RESTART_ENTRY = f"pipemap:{{inline:{{-=-}},lmdb:{_RESTART_TABLE}}}"  # no domain is "-"
+RESTART_TAKES = 11  # seconds; trivial-rewrite looks at its tables every ten
 
 _READ_TIMEOUT = 20
 
@@ -38,7 +38,16 @@ def routes_file(config: Config) -> Path:
 
 
 def restart_file(settings: Settings) -> Path:
-    return settings.queue_directory / f"{RESTART_TABLE}.lmdb"
+    return settings.queue_directory / f"{_RESTART_TABLE}.lmdb"
+
+
+def restart_readers(postfix: Postfix, settings: Settings) -> None:
+    """Ends what Postfix's processes remember of a failure, without the root that a reload takes.
+
+    A trivial-rewrite that started without the routes table never opens it, and an smtpd keeps a
+    failed lookup for as long as it runs. Both end when a table that they have open is replaced.
+    """
+    replace(postfix, restart_file(settings), [])
 
 
 def require(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import sqlite3
 import time
@@ -40,11 +41,15 @@ class TableKeeper:
         self._replacements = Replacements(table.path, config.outbound_dir)
         self._sound = _Stamp(0, 0, 0)  # when the file was last read
         self._read_from = self._read_by = 0.0
+        self._restart_again_at = math.inf
         self.mended_at = 0.0
 
     async def watch(self) -> None:
         """One round of a chore. While nothing touches the file, it costs one stat."""
         now, stamp = time.monotonic(), self._stamp()
+        if now >= self._restart_again_at:
+            self._restart_again_at = math.inf
+            await asyncio.to_thread(self._restart_readers)
         if stamp == self._sound and now < self._read_by:
             return
         like_our_write = stamp.inode == self._sound.inode and stamp.size >= self._sound.size
@@ -90,14 +95,16 @@ class TableKeeper:
 
     def _have_postfix_reopen(self) -> None:
         """A reload also ends the cached failures, but it takes root."""
-        postfix = self._watcher.postfix
         if os.geteuid() == 0:
-            postfix.reload()
+            self._watcher.postfix.reload()
         else:
             state_directory.ask_root("reload")
-            table_file.replace(
-                postfix, table_file.restart_file(self._watcher.snapshot.settings), []
-            )
+            # Until trivial-rewrite has restarted, a new smtpd learns the failure again.
+            self._restart_again_at = time.monotonic() + table_file.RESTART_TAKES
+            self._restart_readers()
+
+    def _restart_readers(self) -> None:
+        table_file.restart_readers(self._watcher.postfix, self._watcher.snapshot.settings)
 
     def _stamp(self) -> _Stamp:
         try:

@@ -85,11 +85,13 @@ def test_systemd_finds_the_units_sound(machine):
 
 def test_the_watchdog_replaces_a_frozen_policy_daemon(machine, peer):
     frozen = machine.unit("policy", "MainPID")
+    restart_table = machine.sh(stamp := "stat -c %z /var/spool/postfix/idmx/restart.lmdb")
     machine.sh(f"kill -STOP {frozen}")
     tag = machine.send("bob@b.test", by="sendmail")
     machine.wait_for_mail(machine.send("alice@example.org", by="sendmail"))
     wait_for(lambda: machine.unit("policy", "MainPID") not in (frozen, "0"), "a new daemon")
     assert "Watchdog timeout" in machine.sh("journalctl -u postfix-idmx-policy")
+    wait_for(lambda: machine.sh(stamp) != restart_table, "it to have smtpd restarted")
     # Nobody flushes the queue. Postfix reuses the failed lookup for 30 seconds.
     assert [mail.by_idmx for mail in peer.wait_for_mail(tag, timeout=150)] == [True]
 

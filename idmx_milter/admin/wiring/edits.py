@@ -8,7 +8,7 @@ from idmx_milter.admin.wiring import border, forged_results
 from idmx_milter.admin.wiring.receiving import KEEPER_PARAMETERS, inbound_services
 from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services, sender_clones
 from idmx_milter.config.model import Config
-from idmx_milter.discovery.table_file import RESTART_TABLE
+from idmx_milter.discovery.table_file import RESTART_ENTRY
 from idmx_milter.postfix import border_rule, names
 from idmx_milter.postfix.names import (
     MAY_NAME_OUR_ROUTES,
@@ -98,9 +98,10 @@ def _outbound_parameters(
 ) -> dict[str, str]:
     own_maps = main.get("transport_maps", "")
     policy = f"socketmap:unix:{names.POLICY_SOCKET}:{names.POLICY_MAP}"
-    opened_only = f"pipemap:{{inline:{{-=-}},lmdb:{RESTART_TABLE}}}"  # no domain is "-"
-    routes = f"pipemap:{{{config.routes_table},unionmap:{{{opened_only},{policy}}}}}"
+    routes = f"pipemap:{{{config.routes_table},unionmap:{{{RESTART_ENTRY},{policy}}}}}"
     changes = {"idmx_milter": MILTER, "transport_maps": _append(own_maps, routes)}
+    # Every smtpd opens these tables, whatever its restrictions.
+    changes["rbl_reply_maps"] = _append(main.get("rbl_reply_maps", ""), RESTART_ENTRY)
     # Nothing else may see our routes: `relay_domains = $transport_maps` would relay for them.
     for name, value in ({"address_verify_transport_maps": "$transport_maps"} | dict(main)).items():
         if _TRANSPORT_MAPS.search(value) and name not in MAY_NAME_OUR_ROUTES:
@@ -176,6 +177,7 @@ def unwire(files: Files, record: SetupRecord) -> Files:
 
 def _without_ours(value: str) -> str:
     for item in split_list(value):
-        if is_our_table(item) or is_our_milter(item) or referenced_name(item) in _OUR_ITEMS:
+        ours = is_our_table(item) or is_our_milter(item) or item == RESTART_ENTRY
+        if ours or referenced_name(item) in _OUR_ITEMS:
             value = re.sub(rf"(,\s*|\s+|^){re.escape(item)}", "", value, count=1).lstrip(", ")
     return value

@@ -176,3 +176,27 @@ def test_a_resolver_that_the_damage_has_killed_is_soon_started_again(sender, rec
     wait_for(lambda: len(sender.log_lines("trivial-rewrite", "throttling")) > 2, timeout=50)
     sender.milter.start()
     sender.lab.outside.wait_for_mail(tag, timeout=120)
+
+
+def is_taken(sender, address):
+    with sender.smtp() as client:
+        client.ehlo()
+        client.mail("alice@a.test")
+        return client.rcpt(address)[0] == 250
+
+
+@pytest.mark.parametrize("fault", ["policy daemon down", "table deleted"])
+def test_smtpd_does_not_go_on_refusing_an_address_that_it_once_failed_to_look_up(
+    sender, table, fault
+):
+    daemon, domain = (sender.policy, "b.test") if "policy" in fault else (sender.milter, "c.test")
+    sender.postconf("-F", "smtp/inet/process_limit=1")  # so that each try meets the same one
+    sender.postconf(max_use=10_000)
+    daemon.stop()
+    if fault == "table deleted":
+        table.unlink()
+    sender.reload_postfix()
+    address = f"{new_tag()}@{domain}"
+    assert not is_taken(sender, address)
+    daemon.start()
+    wait_for(lambda: is_taken(sender, address), "the address to be taken")

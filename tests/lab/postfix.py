@@ -1,5 +1,6 @@
 """A real Postfix instance, from Debian's own master.cf and so chrooted."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -122,6 +123,25 @@ class PostfixServer:
         reloads = self.log().count("reload --")
         self._master.signal(signal.SIGHUP)
         wait_for(lambda: self.log().count("reload --") > reloads, "Postfix to reload")
+
+    def reload_queue_manager(self):
+        """Waits for the new one too. A message that the old one takes as it ends would lie idle."""
+        old = self._queue_managers()
+        self.reload_postfix()
+
+        def replaced():
+            subprocess.run(["postkick", "-c", self.config_dir, "public", "qmgr", "W"])
+            return self._queue_managers() - old
+
+        wait_for(replaced, "a new queue manager")
+
+    def _queue_managers(self):
+        master, found = self._master.pid, set()
+        for pid in Path(f"/proc/{master}/task/{master}/children").read_text().split():
+            with contextlib.suppress(OSError):  # it has just ended
+                if Path("/proc", pid, "comm").read_text() == "qmgr\n":
+                    found.add(pid)
+        return found
 
     def log(self):
         return self.maillog.read_text(errors="replace") if self.maillog.exists() else ""

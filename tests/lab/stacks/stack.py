@@ -172,7 +172,8 @@ class Stack(PackagedHost):
 
     def accounts_changed(self):
         self._apply_accounts()
-        self.reload_postfix()  # it reads some tables once, and remembers answers from the others
+        # It reads some tables once, and remembers answers from the others.
+        self.reload_queue_manager()
 
     def _apply_accounts(self):
         self.write_tables()

@@ -130,14 +130,19 @@ class PostfixServer:
         self.reload_postfix()
 
         def replaced():
-            subprocess.run(["postkick", "-c", self.config_dir, "public", "qmgr", "W"])
+            self._wake("qmgr")
             return self._queue_managers() - old
 
         wait_for(replaced, "a new queue manager")
 
+    def process_ids(self):
+        """Those of master's children."""
+        master = self._master.pid
+        return Path(f"/proc/{master}/task/{master}/children").read_text().split()
+
     def _queue_managers(self):
-        master, found = self._master.pid, set()
-        for pid in Path(f"/proc/{master}/task/{master}/children").read_text().split():
+        found = set()
+        for pid in self.process_ids():
             with contextlib.suppress(OSError):  # it has just ended
                 if Path("/proc", pid, "comm").read_text() == "qmgr\n":
                     found.add(pid)
@@ -183,8 +188,11 @@ class PostfixServer:
     def requeue(self, *which):
         """`postsuper -r`, without the wait for pickup's next round."""
         self.tool("postsuper", "-r", *which)
-        # On a busy machine postkick can report a failure although pickup has woken.
-        subprocess.run(["postkick", "-c", self.config_dir, "public", "pickup", "W"])
+        self._wake("pickup")
+
+    def _wake(self, service):
+        # On a busy machine postkick can report a failure although the service has woken.
+        subprocess.run(["postkick", "-c", self.config_dir, "public", service, "W"])
 
     def send(self, to, body=b"Hello.\r\n", headers=b"", sender=None, by="submit", **options):
         """Composes a message, hands it to `submit` or `sendmail`, and returns its tag."""

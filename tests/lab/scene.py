@@ -151,7 +151,6 @@ class Scene(Peers):
 
 def reload_wholly(host):
     """Returns once no process with the old settings is left."""
-    master = host._master.pid
-    old = Path(f"/proc/{master}/task/{master}/children").read_text().split()
+    old = host.process_ids()
     host.reload_postfix()
     wait_for(lambda: not any(Path("/proc", pid).exists() for pid in old), "old processes to end")

@@ -30,6 +30,9 @@ class Lab:
             self.directory.chmod(0o755)
             self.on_exit(shutil.rmtree, self.directory, ignore_errors=True)
             self._exit.enter_context(private_namespaces())
+            # As systemd sets it. With a new network's 10, a master that has many warnings to log
+            # at a reload waits for ever for the postlogd that it has not yet started.
+            Path("/proc/sys/net/unix/max_dgram_qlen").write_text("512")
             self.hosts = []
             self._numbers = itertools.count(1)
             self._replace_system_files()

@@ -1,6 +1,5 @@
 """A real Postfix instance, from Debian's own master.cf and so chrooted."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -94,8 +93,11 @@ class PostfixServer:
     def postconf(self, *arguments, **parameters):
         """Edits main.cf by keyword, or runs postconf with `arguments`. Does not reload."""
         edits = ["-e", *(f"{name}={value}" for name, value in parameters.items())]
+        main_cf = self.config_dir / "main.cf"
+        written = main_cf.stat().st_mtime_ns
         output = self.tool("postconf", *(arguments or edits))
-        self._age_main_cf()
+        if main_cf.stat().st_mtime_ns != written:  # the milter would take a new time for an edit
+            self._age_main_cf()
         return output.strip()
 
     def table(self, name, text, kind="lmdb"):
@@ -120,33 +122,23 @@ class PostfixServer:
             self._master.stop()
 
     def reload_postfix(self):
+        """Returns once no process with the old settings is left."""
+        old = self.process_ids()
+        self.begin_reload()
+        wait_for(
+            lambda: not any(Path("/proc", pid).exists() for pid in old), "old processes to end"
+        )
+
+    def begin_reload(self):
+        """Master logs a reload before it acts, so old processes may still take clients."""
         reloads = self.log().count("reload --")
         self._master.signal(signal.SIGHUP)
         wait_for(lambda: self.log().count("reload --") > reloads, "Postfix to reload")
-
-    def reload_queue_manager(self):
-        """Waits for the new one too. A message that the old one takes as it ends would lie idle."""
-        old = self._queue_managers()
-        self.reload_postfix()
-
-        def replaced():
-            self._wake("qmgr")
-            return self._queue_managers() - old
-
-        wait_for(replaced, "a new queue manager")
 
     def process_ids(self):
         """Those of master's children."""
         master = self._master.pid
         return Path(f"/proc/{master}/task/{master}/children").read_text().split()
-
-    def _queue_managers(self):
-        found = set()
-        for pid in self.process_ids():
-            with contextlib.suppress(OSError):  # it has just ended
-                if Path("/proc", pid, "comm").read_text() == "qmgr\n":
-                    found.add(pid)
-        return found
 
     def log(self):
         return self.maillog.read_text(errors="replace") if self.maillog.exists() else ""

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from pathlib import Path
 
 from tests.lab import answers
 from tests.lab.mail import Mail
@@ -126,7 +125,7 @@ class Scene(Peers):
             host.postconf("-P", *overrides)
         if main:
             host.postconf(**main)
-        reload_wholly(host)
+        host.reload_postfix()
         try:
             yield
         finally:
@@ -135,7 +134,7 @@ class Scene(Peers):
             for file, content in zip(files, before, strict=True):
                 file.write_bytes(content)
             host._age_main_cf()
-            reload_wholly(host)
+            host.reload_postfix()
 
     @contextlib.contextmanager
     def configured(self, **tables):
@@ -147,10 +146,3 @@ class Scene(Peers):
         finally:
             self.host.config = before
             assert self.host.configure()
-
-
-def reload_wholly(host):
-    """Returns once no process with the old settings is left."""
-    old = host.process_ids()
-    host.reload_postfix()
-    wait_for(lambda: not any(Path("/proc", pid).exists() for pid in old), "old processes to end")

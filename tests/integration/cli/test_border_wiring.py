@@ -9,7 +9,7 @@ from idmx_milter.postfix.border import Border
 from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.snapshot import PostfixSnapshot
 from tests.lab import OUTSIDE
-from tests.lab.scene import FALLBACK, MILTER, Scene, reload_wholly
+from tests.lab.scene import FALLBACK, MILTER, Scene
 
 FORMATS = Path(__file__).parents[2] / "formats"
 TRUSTED = "permit_sasl_authenticated, permit_mynetworks"
@@ -98,7 +98,7 @@ def test_many_domains_and_those_of_a_table_are_covered(lab):
 
     host.postconf(virtual_alias_domains="")
     (host.config_dir / "hosted.lmdb").unlink()
-    reload_wholly(host)
+    host.reload_postfix()
     assert not is_marked(host, "x@listed.test")  # and not deferred either
     assert not border(host).covered({"listed.test"})
     host.postconf(virtual_alias_domains=hosted)

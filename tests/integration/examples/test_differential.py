@@ -13,7 +13,6 @@ from tests.lab.filters import start_smtp_filter
 from tests.lab.opendkim import dkim_verifies, listens, start_opendkim
 from tests.lab.process import Process
 from tests.lab.sasl import add_login, send_logged_in
-from tests.lab.scene import reload_wholly
 
 # Both take IDMX; old.test advertises it and makes mail fall back; plain.test has only SMTP.
 PARTNER, OTHER = "partner.test", "other.test"
@@ -141,7 +140,7 @@ def switch_on(world, example):
     example.install_config()
     records = host.cli("setup", "--no-wiring").stdout
     example.install_postfix_files(product=True)
-    reload_wholly(host)
+    host.reload_postfix()
     for daemon in host.daemons:
         daemon.launch()
     host.publish_records(records)
@@ -149,7 +148,7 @@ def switch_on(world, example):
         daemon.wait_until_ready()
     if inbound := host.config.get("inbound"):
         world.partner.cli("discover", *inbound["domains"])
-        reload_wholly(world.partner)  # which remembers the transport of each address
+        world.partner.reload_postfix()  # which remembers the transport of each address
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.lab import OUTSIDE, answers
-from tests.lab.scene import LOCAL, MILTER, SMTP, TRANSPORT, reload_wholly
+from tests.lab.scene import LOCAL, MILTER, SMTP, TRANSPORT
 
 
 def assert_other_mail_flows(scene):
@@ -26,7 +26,7 @@ def test_mail_flows_with_all_our_processes_killed(scene, host, peer):
     finally:
         for daemon in host.daemons:  # over the socket files that they left, under umask 077
             daemon.start()
-    reload_wholly(host)  # or Postfix remembers the failed lookup for 30 seconds
+    host.reload_postfix()  # or Postfix remembers the failed lookup for 30 seconds
     assert scene.ways(tag) == {f"waits@{peer}": TRANSPORT}
     assert scene.way(f"bob@{peer}") == MILTER
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab import answers
-from tests.lab.scene import FALLBACK, LOCAL, MILTER, RELAY, SMTP, TRANSPORT, reload_wholly
+from tests.lab.scene import FALLBACK, LOCAL, MILTER, RELAY, SMTP, TRANSPORT
 
 
 def test_without_a_rule_mail_goes_over_idmx(scene, domain):
@@ -43,7 +43,7 @@ def test_transport_entries_win_whenever_they_are_added(scene, host, domain, key)
         assert scene.way(f"bob@{domain}") == MILTER
         host.table("transport", f"{key.format(domain=domain)} smtp:{scene.relay}")
         if key == "*":  # Postfix reads this entry only now and then
-            reload_wholly(host)
+            host.reload_postfix()
         assert scene.way(f"carol@{domain}") == RELAY
         scene.wait_for_route(domain, listed=False)
         fresh = scene.new_domain()
@@ -77,7 +77,7 @@ def test_a_pending_delivery_follows_a_new_rule(scene, host, domain, rule):
         with scene.changed(**{rule: value}):
             if rule == "transport_maps":
                 scene.wait_for_route(domain, listed=False)
-                reload_wholly(host)  # or Postfix uses its last answer for 30 seconds
+                host.reload_postfix()  # or Postfix uses its last answer for 30 seconds
             scene.drain()
             assert [way for way, _, _ in scene.copies(tag) if way in (RELAY, SMTP)] == [RELAY]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab.scene import BY_SMTP, FALLBACK, MILTER, RELAY, SMTP, TRANSPORT, reload_wholly
+from tests.lab.scene import BY_SMTP, FALLBACK, MILTER, RELAY, SMTP, TRANSPORT
 
 BY_IDMX = (MILTER, TRANSPORT)
 STRICT = (
@@ -14,7 +14,7 @@ SENDERS = ["alice@a.test", "bob@a.test", "Bob+x@A.test", "carol@a.test", "", "x@
 def run_setup(host):
     host.cli("setup")
     host._age_main_cf()
-    reload_wholly(host)
+    host.reload_postfix()
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_senders_transport_keeps_its_tls_level_and_rewrites_once(scene, host, 
             assert "strict" not in " ".join(mail.fields("Received")[1:])
         assert scene.way(f"bob@{peer}") == TRANSPORT
         host.postconf(smtp_discard_ehlo_keywords="starttls")
-        reload_wholly(host)
+        host.reload_postfix()
         tag = host.send(f"clear@{peer}", sender="bob@a.test")
         host.wait_for_deferral(f"clear@{peer}", "TLS is required")
         assert not list(scene.copies(tag))
@@ -117,7 +117,7 @@ def test_a_paused_transport_is_not_bypassed_by_its_clone(scene, host, peer):
         host.tool("postqueue", "-f")  # which lifts the pause for what is queued
         assert scene.ways(tag) == {f"paused@{peer}": FALLBACK}
         host.postconf(defer_transports="strict idmx-smtp-strict")
-        reload_wholly(host)
+        host.reload_postfix()
         tag = host.send(f"both@{peer}", sender="bob@a.test")
         host.wait_for_deferral(f"both@{peer}", "deferred transport")
         host.tool("postqueue", "-f")

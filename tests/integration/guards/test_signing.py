@@ -7,7 +7,7 @@ import pytest
 from tests.lab import OUTSIDE, answers, compose, new_tag, wait_for
 from tests.lab.filters import REINJECTION, start_smtp_filter
 from tests.lab.sasl import add_login, send_logged_in
-from tests.lab.scene import FALLBACK, MILTER, TRANSPORT, reload_wholly
+from tests.lab.scene import FALLBACK, MILTER, TRANSPORT
 
 NO_RECEIVED = "regexp:{{/^Received:/ IGNORE}}"
 RECORD = "outbound/border.json"
@@ -21,7 +21,7 @@ def forwarder(lab, host, peer):
     start_smtp_filter(lab)
     host.postconf("-M", "587/inet=587 inet n - y - - smtpd -o smtpd_sasl_auth_enable=yes")
     host.postconf(virtual_alias_maps=f"inline:{{fwd@a.test=bob@{peer}, postmaster=bob@{peer}}}")
-    reload_wholly(host)
+    host.reload_postfix()
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def filtered(scene, kind, **main):
 
 def set_up(host):
     printed = host.cli("setup").stdout
-    reload_wholly(host)
+    host.reload_postfix()
     return printed
 
 
@@ -162,7 +162,7 @@ def test_a_stranger_is_marked_and_other_mail_flows_with_our_daemons_dead(scene, 
     finally:
         for daemon in host.daemons:
             daemon.start()
-        reload_wholly(host)
+        host.reload_postfix()
     assert (forged[0].fields(MARK), honest[0].fields(MARK)) == (["yes"], [])
 
 
@@ -225,11 +225,11 @@ def wait_until_the_gap_is_seen(host):
 def queue_unmarked(host):
     """A stranger's message on hold, from a time without the rule."""
     host.postconf(smtpd_data_restrictions="check_client_access static:HOLD")
-    reload_wholly(host)
+    host.reload_postfix()
     wait_until_the_gap_is_seen(host)
     tag = host.send("fwd@a.test", source=OUTSIDE)
     host.postconf(smtpd_data_restrictions="$idmx_border")
-    reload_wholly(host)
+    host.reload_postfix()
     return tag
 
 
@@ -286,7 +286,7 @@ def test_an_smtpd_from_before_the_rule_keeps_the_border_open(scene, host, peer, 
     with scene.changed(smtpd_data_restrictions=""), host.smtp(OUTSIDE) as old_session:
         wait_until_the_gap_is_seen(host)
         host.postconf(smtpd_data_restrictions="$idmx_border")
-        host.reload_postfix()
+        host.begin_reload()
         host.wait_for_log("signing nothing", "still run with earlier settings")
         old_session.sendmail(
             "alice@a.test", "fwd@a.test", compose("alice@a.test", tag := new_tag())

@@ -134,7 +134,7 @@ def test_a_slow_client_leaves_a_session_for_others(lab, host, sender):
 def test_postfix_reload_reaches_a_busy_bridge(host, sender):
     assert sender.deliver(host, ["newcomer", "bob"])[0][0] == "rejected recipient_not_found"
     host.postconf(virtual_alias_maps="inline:{newcomer@b.test=bob@b.test}")
-    host.reload_postfix()
+    host.begin_reload()
     wait_for(lambda: sender.deliver(host, ["newcomer", "bob"])[0][0] == "accepted")
 
 

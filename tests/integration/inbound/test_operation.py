@@ -202,5 +202,5 @@ def test_a_session_in_steady_use_ends_so_that_a_reload_takes_effect(lab, sender)
 
         assert not any(refused() for _ in range(4))
         host.table("who", "/^/ REJECT\n", "regexp")
-        host.reload_postfix()
+        host.begin_reload()
         wait_for(refused, "the new rule to apply")

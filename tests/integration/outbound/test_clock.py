@@ -6,7 +6,6 @@ import pytest
 
 from tests.lab import wait_for
 from tests.lab.answers import accept, problem
-from tests.lab.scene import reload_wholly
 
 DAY = 86_400
 # The product, with a wall clock that is ahead by the seconds in a file.
@@ -71,7 +70,7 @@ def test_a_receiver_that_doubts_our_clock_is_no_last_attempt(lab, sender, clock)
     tag = sender.send("bob@b.test")
     sender.wait_for_deferral("bob@b.test")
     receiver.postconf(smtpd_recipient_restrictions="")
-    reload_wholly(receiver)
+    receiver.reload_postfix()
     clock.write_text(str(6 * DAY))
     sender.wait_for_log("bob@b.test", "status=deferred", "seconds apart")
     clock.write_text("0")

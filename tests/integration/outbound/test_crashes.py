@@ -131,7 +131,6 @@ def test_postfix_restarts_before_it_hears_the_result(sender, routed, mx):
 
 def test_mail_deferred_by_a_dead_daemon_goes_as_soon_as_it_is_back(sender, routed):
     receiver = routed()
-    sender.wait_for_border()  # the lab touches main.cf when it restarts Postfix
     for daemon in (sender.milter, sender.policy):
         daemon.kill()
         sender.reload_postfix()  # so that it has no cached route

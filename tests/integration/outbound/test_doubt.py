@@ -5,7 +5,6 @@ import pytest
 from tests.integration.outbound.helpers import one_request
 from tests.lab import wait_for
 from tests.lab.answers import accept, hang_up, problem
-from tests.lab.scene import reload_wholly
 
 
 @pytest.mark.parametrize("answer", [hang_up, problem(429, "rate_limited")], ids=["lost", "429"])
@@ -75,7 +74,7 @@ def test_a_wiring_conflict_waits_for_a_request_in_doubt(sender, routed, mx, answ
     tag = sender.send(to := f"bob@{receiver.domain}")
     sender.wait_for_deferral(to)
     sender.postconf("-P", "smtp/unix/smtp_connect_timeout=20s")
-    reload_wholly(sender)
+    sender.reload_postfix()
     sender.wait_for_log(receiver.domain, "lack the SMTP client's smtp_connect_timeout")
     tried = len(receiver.posts)
     wait_for(lambda: len(receiver.posts) > tried + 1, "the request to be repeated")
@@ -87,7 +86,7 @@ def test_a_wiring_conflict_waits_for_a_request_in_doubt(sender, routed, mx, answ
     wait_for(lambda: receiver.domain not in sender.routes(), "the route to end")
     sender.configure(testing={"fallback_window": "2h"})
     sender.postconf("-PX", "smtp/unix/smtp_connect_timeout")
-    reload_wholly(sender)
+    sender.reload_postfix()
     sender.tool("postqueue", "-f")
     sender.drain()
     mx.drain()

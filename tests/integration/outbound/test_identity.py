@@ -8,7 +8,6 @@ from tests.integration.outbound.helpers import on_hold, one_request
 from tests.lab import wait_for
 from tests.lab.answers import accept, capabilities, hang_up
 from tests.lab.filters import REINJECTION, start_smtp_filter
-from tests.lab.scene import reload_wholly
 
 OWN_RECEIVED = "regexp:{{/^Received:(.*client\\.test|.*userid 0\\))/ IGNORE}}"
 
@@ -17,10 +16,10 @@ OWN_RECEIVED = "regexp:{{/^Received:(.*client\\.test|.*userid 0\\))/ IGNORE}}"
 def changed(sender, **main):
     before = {name: sender.postconf("-h", name) for name in main}
     sender.postconf(**main)
-    reload_wholly(sender)
+    sender.reload_postfix()
     yield
     sender.postconf(**before)
-    reload_wholly(sender)
+    sender.reload_postfix()
 
 
 @pytest.fixture(scope="module")

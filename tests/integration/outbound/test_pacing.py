@@ -10,7 +10,6 @@ from idmx_milter.outbound.delivery.pacing import (
 )
 from tests.lab import wait_for
 from tests.lab.answers import accept
-from tests.lab.scene import reload_wholly
 
 
 def test_waiting_for_a_slot_is_no_failure_and_ends_when_one_is_free(sender, routed, mx):
@@ -40,11 +39,11 @@ def test_a_receiver_that_answers_gets_more_requests_at_once(sender, routed):
 
     receiver = routed(after_a_round_trip)
     sender.postconf(smtpd_helo_restrictions="static:HOLD")
-    reload_wholly(sender)
+    sender.reload_postfix()
     for _ in range(120):
         sender.send(f"bob@{receiver.domain}")
     sender.postconf(smtpd_helo_restrictions="")
-    reload_wholly(sender)
+    sender.reload_postfix()
     sender.tool("postsuper", "-H", "ALL")
     sender.tool("postqueue", "-f")
     sender.drain(timeout=90)

@@ -10,7 +10,6 @@ from tests.integration.outbound.helpers import on_hold
 from tests.lab import wait_for
 from tests.lab.answers import accept, after, hang_up
 from tests.lab.namespace import run
-from tests.lab.scene import reload_wholly
 
 
 def held(sender):
@@ -127,7 +126,7 @@ def test_a_full_state_disk_defers_and_loses_nothing(lab, mx):
 def test_without_showq_mail_is_retried_and_only_doctor_says_so(lab, mx):
     sender = lab.host("no-showq.test", sends=True)
     sender.postconf("-MX", "showq/unix")
-    reload_wholly(sender)
+    sender.reload_postfix()
     receiver = lab.receiver("patient.test", hang_up, hang_up, accept, mx=mx)
     sender.send("bob@patient.test")
     sender.drain()

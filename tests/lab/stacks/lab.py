@@ -1,7 +1,6 @@
 import functools
 import ipaddress
 import itertools
-from pathlib import Path
 
 from tests.lab.lab import Lab
 from tests.lab.nameserver import BLOCKLIST
@@ -20,9 +19,6 @@ class StackLab(Lab):
     def __enter__(self):
         super().__enter__()
         try:
-            # As systemd sets it. With a new network's 10, a master that has many warnings to log
-            # at a reload waits for ever for the postlogd that it has not yet started.
-            Path("/proc/sys/net/unix/max_dgram_qlen").write_text("512")
             self.command = install_package(self)
             # Plain Postfix that takes all mail. Strangers write from it, unless a test says.
             self.outside = self.host("outside.test", catch_all=True)

@@ -173,7 +173,7 @@ class Stack(PackagedHost):
     def accounts_changed(self):
         self._apply_accounts()
         # It reads some tables once, and remembers answers from the others.
-        self.reload_queue_manager()
+        self.reload_postfix()
 
     def _apply_accounts(self):
         self.write_tables()

@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.lab.mail import Mail, compose, new_tag
 from tests.lab.namespace import run
 from tests.lab.opendkim import listens
-from tests.lab.process import Process
+from tests.lab.process import Process, is_busy
 from tests.lab.waiting import wait_for
 
 USERS = ("alice", "bob", "carol", "dave", "archive", "postmaster")
@@ -141,7 +141,17 @@ class PostfixServer:
         return Path(f"/proc/{master}/task/{master}/children").read_text().split()
 
     def log(self):
+        """All that has been logged so far. A line can lag behind the deed that it tells of."""
+        wait_for(self._log_is_written, "postlogd to catch up")
         return self.maillog.read_text(errors="replace") if self.maillog.exists() else ""
+
+    def _log_is_written(self):
+        """An unread line keeps postlogd awake, or master, which starts it."""
+        if not (self._master and self._master.running):
+            return True
+        return not is_busy(self._master.pid, "master") and not any(
+            is_busy(pid, "master", "postlogd") for pid in self.process_ids()
+        )
 
     def log_lines(self, *words):
         return [line for line in self.log().splitlines() if all(word in line for word in words)]

@@ -5,6 +5,15 @@ from pathlib import Path
 from tests.lab.waiting import wait_for
 
 
+def is_busy(pid, *names):
+    """Whether the process has one of the names, and runs or waits for a processor or a disk."""
+    try:
+        name, _, rest = Path(f"/proc/{pid}/stat").read_text().partition("(")[2].rpartition(") ")
+    except OSError:  # it has just ended
+        return False
+    return name in names and rest[0] in "RD"
+
+
 class Process:
     """A program that the lab started, with its output in a file."""
 

@@ -207,7 +207,7 @@ class _Sender:
         await self._publisher.publish()
 
     def _start_chores(self) -> Chores:
-        chores, upkeep = Chores(), self._upkeep
+        chores, upkeep = Chores(on_error=self._faults.suspect_files), self._upkeep
         chores.every(0.25, "checking the routes table", self._watch_table)
         chores.every(0.25, "the milter's snapshot", self._publisher.publish)
         chores.every(0.5, "the border", self._trust.watch)

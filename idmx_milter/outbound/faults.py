@@ -26,6 +26,9 @@ class LocalFaults:
         )
         counts.LOCAL_ERRORS.inc()
         self.last_at = time.time()
+        self.suspect_files(error)
+        return sanitize(f"local problem in postfix-idmx: {error}")
+
+    def suspect_files(self, error: Exception) -> None:
         for database in self._databases:
             database.suspect(error)
-        return sanitize(f"local problem in postfix-idmx: {error}")

@@ -15,7 +15,11 @@ _PAUSE_AFTER_FAILURE = 1
 class Chores:
     """A chore that fails goes on. A lasting fault is logged once, and so is its end."""
 
-    def __init__(self, expected: tuple[type[Exception], ...] = ()) -> None:
+    def __init__(
+        self,
+        expected: tuple[type[Exception], ...] = (),
+        on_error: Callable[[Exception], None] = lambda _: None,
+    ) -> None:
         """Errors that are `expected`, like those of files and stores, get no traceback."""
         self._expected: tuple[type[Exception], ...] = (
             OperatorError,
@@ -23,6 +27,7 @@ class Chores:
             sqlite3.Error,
             *expected,
         )
+        self._on_error = on_error
         self._tasks: list[asyncio.Task[None]] = []
 
     def every(self, seconds: float, subject: str, chore: Callable[[], Awaitable[None]]) -> None:
@@ -41,6 +46,7 @@ class Chores:
             try:
                 await chore()
             except Exception as error:
+                self._on_error(error)
                 if complaint != (complaint := str(error)):
                     unexpected = not isinstance(error, self._expected)
                     log.warning("%s: %s", subject, complaint, exc_info=unexpected)

@@ -107,6 +107,7 @@ class RecoveringDatabase(RestoringDatabase):
     def __init__(self, path: Path, migrations: Sequence[str]) -> None:
         self._path = path
         self._check_at = 0.0
+        self._suspected = False
         self._replacements = Replacements(path, path.parent)
         try:
             if path.exists() and (found := damage_in(path)):
@@ -119,7 +120,8 @@ class RecoveringDatabase(RestoringDatabase):
     async def watch(self) -> None:
         if self._current_inode() != self._inode:
             await self._restore()
-        elif (started := time.monotonic()) >= self._check_at:
+        elif (started := time.monotonic()) >= self._check_at or self._suspected:
+            self._suspected = False
             damage = await asyncio.to_thread(damage_in, self._path)
             self._check_at = started + (time.monotonic() - started) / _CHECKING_SHARE
             if damage and self._current_inode() == self._inode:
@@ -129,8 +131,8 @@ class RecoveringDatabase(RestoringDatabase):
                 self._start_anew()
 
     def suspect(self, error: Exception) -> None:
-        if is_damage(error):
-            self._check_at = 0
+        """The next check of a large file can be minutes away."""
+        self._suspected |= is_damage(error)
 
     def _start_anew(self) -> None:
         super()._start_anew()

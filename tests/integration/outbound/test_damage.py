@@ -47,7 +47,8 @@ def test_a_corrupt_file_is_set_aside(sender, routed, mx, state, name, when):
     if when == "stopped":
         assert f"{name} is damaged" in complaints(sender)
         sender.milter.start()
-    wait_for((state / f"{name}.replaced").exists, "the damage to be found")
+    # Until a cache misses, only the regular check sees it, which is rarer on a busy machine.
+    wait_for((state / f"{name}.replaced").exists, "the damage to be found", timeout=180)
     receiver.answers = [accept]
     sender.wait_for_log(f"bob@{receiver.domain}", "accepted over IDMX")
     fresh = sender.send(f"{new_tag()}@{receiver.domain}", by="sendmail")

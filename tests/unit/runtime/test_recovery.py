@@ -1,8 +1,11 @@
 import asyncio
 import shutil
+import sqlite3
+import threading
 
 import pytest
 
+from idmx_milter.runtime import recovery
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.recovery import RecoveringDatabase, note_path
 
@@ -45,6 +48,28 @@ def test_a_damaged_file_is_set_aside(tmp_path, damage, running):
 
     assert asyncio.run(run()) == 1
     assert f"it is kept as {path}.damaged" in note_path(path).read_text()
+    assert (tmp_path / "db.damaged").exists()
+
+
+def test_damage_that_is_met_during_a_check_brings_the_next_one_forward(tmp_path, monkeypatch):
+    path, loop_met_it = tmp_path / "db", threading.Event()
+    monkeypatch.setattr(recovery, "_CHECKING_SHARE", 1e-9)  # as if the file were huge
+
+    async def run():
+        database = await filled(path)
+        with monkeypatch.context() as patch:
+            patch.setattr(recovery, "damage_in", lambda _: loop_met_it.wait(30) and None)
+            check = asyncio.create_task(database.watch())
+            await asyncio.sleep(0)
+            path.write_bytes(b"garbage" * 1000)
+            with pytest.raises(sqlite3.Error) as met:
+                await add_rows(database, 1)
+            database.suspect(met.value)
+            loop_met_it.set()
+            await check
+        await database.watch()
+
+    asyncio.run(run())
     assert (tmp_path / "db.damaged").exists()
 
 

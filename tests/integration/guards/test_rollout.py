@@ -67,6 +67,7 @@ def test_only_reaches_a_domain_that_is_mailed_through_an_alias(scene, host):
 
 def test_percent_is_a_stable_share_that_only_grows(scene, host):
     domains = [f"share{number}.peer.test" for number in range(8)]
+    host.cli("discover", *domains)
     assert over_idmx(scene, domains) == set(domains)
     shares = []
     for percent in (70, 30, 0):

@@ -123,11 +123,14 @@ class PostfixServer:
 
     def reload_postfix(self):
         """Returns once no process with the old settings is left."""
-        old = self.process_ids()
+        old = self._ended_by_reload()
         self.begin_reload()
         wait_for(
             lambda: not any(Path("/proc", pid).exists() for pid in old), "old processes to end"
         )
+
+    def _ended_by_reload(self):
+        return self.process_ids()
 
     def begin_reload(self):
         """Master logs a reload before it acts, so old processes may still take clients."""

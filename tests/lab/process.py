@@ -5,6 +5,13 @@ from pathlib import Path
 from tests.lab.waiting import wait_for
 
 
+def command_line(pid):
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:  # it has just ended
+        return b""
+
+
 def is_busy(pid, *names):
     """Whether the process has one of the names, and runs or waits for a processor or a disk."""
     try:

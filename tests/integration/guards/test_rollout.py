@@ -36,9 +36,10 @@ def test_observe_sends_by_smtp_and_records_what_would_have_gone_over_idmx(scene,
         assert scene.ways(host.send(recipients)) == dict.fromkeys(recipients, SMTP)
         assert scene.way(f"local@{new}", by="sendmail") == SMTP
         assert scene.way(f"unsigned@{new}", sender="x@elsewhere.test") == SMTP
+        wait_for(lambda: len(host.log_lines("status=observed")) >= 3)  # mail does not wait for it
         assert new not in host.routes()
     observed = [line.split("to=<")[1].split(">")[0] for line in host.log_lines("status=observed")]
-    assert observed == [f"seen@{peer}", f"seen@{new}", f"local@{new}"]
+    assert sorted(observed) == sorted([f"seen@{peer}", f"seen@{new}", f"local@{new}"])
 
 
 def test_only_and_never_take_domains_as_people_type_them(scene):

@@ -15,6 +15,7 @@ from tests.lab.host import merged
 from tests.lab.lab import OUTSIDE
 from tests.lab.mail import Mail
 from tests.lab.opendkim import add_key_record
+from tests.lab.process import command_line
 from tests.lab.stacks.dovecot import PASSWORD
 from tests.lab.stacks.files import PostfixFiles
 from tests.lab.stacks.package import MAIL_OWNER, PackagedHost
@@ -174,6 +175,10 @@ class Stack(PackagedHost):
         self._apply_accounts()
         # It reads some tables once, and remembers answers from the others.
         self.reload_postfix()
+
+    def _ended_by_reload(self):
+        """Amavis keeps its idle sessions with port 10025, and so their old processes."""
+        return [pid for pid in self.process_ids() if b":10025\0" not in command_line(pid)]
 
     def _apply_accounts(self):
         self.write_tables()

@@ -1,5 +1,7 @@
 """nsd, authoritative for the root, and so for every name in the lab."""
 
+import contextlib
+import os
 import signal
 
 import dns.exception
@@ -7,7 +9,7 @@ import dns.message
 import dns.query
 
 from tests.lab.namespace import run
-from tests.lab.process import Process
+from tests.lab.process import Process, children_of, command_line
 
 ADDRESS = "127.0.0.53"
 BROKEN_ZONE = "servfail.test"  # every name in it gets SERVFAIL
@@ -79,12 +81,30 @@ zone:
             text = "\n".join([start, f"{zone} 300 NS ns.", *lines, ""])
             (self._directory / f"{file}.zone").write_text(text)
         run("nsd-checkzone", ".", self._directory / "root.zone")
+        old = self._servers()  # for a moment they answer beside the new ones
         if self.process.running:
             self.process.signal(signal.SIGHUP)
         else:
             self.process.launch()
-        # For a moment the old server process answers beside the new one.
-        self.process.wait_until(lambda: all(self._served() == self._serial for _ in range(20)))
+        self.process.wait_until(
+            lambda: not any(map(command_line, old)) and self._served() == self._serial
+        )
+
+    def _servers(self):
+        mains = children_of(self.process.pid) if self.process.running else ()
+        return [server for main in mains for server in children_of(main)]
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Questions wait for their answers meanwhile."""
+        servers = self._servers()
+        for pid in servers:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for pid in servers:
+                os.kill(pid, signal.SIGCONT)
 
     def stop(self):
         self.process.stop()

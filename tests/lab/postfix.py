@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.lab.mail import Mail, compose, new_tag
 from tests.lab.namespace import run
 from tests.lab.opendkim import listens
-from tests.lab.process import Process, is_busy
+from tests.lab.process import Process, children_of, is_busy, kill_group
 from tests.lab.waiting import wait_for
 
 USERS = ("alice", "bob", "carol", "dave", "archive", "postmaster")
@@ -118,16 +118,16 @@ class PostfixServer:
         )
 
     def stop_postfix(self):
-        if self._master:
+        """Also ends master's children, which could keep its ports and sessions for a moment."""
+        if self._master and self._master.running:
             self._master.stop()
+            wait_for(lambda: not kill_group(self._master.pid), "Postfix's processes to end")
 
     def reload_postfix(self):
         """Returns once no process with the old settings is left."""
         old = self._ended_by_reload()
         self.begin_reload()
-        wait_for(
-            lambda: not any(Path("/proc", pid).exists() for pid in old), "old processes to end"
-        )
+        wait_for(lambda: not set(old) & set(self.process_ids()), "old processes to end")
 
     def _ended_by_reload(self):
         return self.process_ids()
@@ -140,8 +140,7 @@ class PostfixServer:
 
     def process_ids(self):
         """Those of master's children."""
-        master = self._master.pid
-        return Path(f"/proc/{master}/task/{master}/children").read_text().split()
+        return children_of(self._master.pid)
 
     def log(self):
         """All that has been logged so far. A line can lag behind the deed that it tells of."""
@@ -159,8 +158,8 @@ class PostfixServer:
     def log_lines(self, *words):
         return [line for line in self.log().splitlines() if all(word in line for word in words)]
 
-    def wait_for_log(self, *words):
-        return wait_for(lambda: self.log_lines(*words), f"a log line with {words}")[-1]
+    def wait_for_log(self, *words, timeout=30):
+        return wait_for(lambda: self.log_lines(*words), f"a log line with {words}", timeout)[-1]
 
     def smtp(self, source="127.0.0.1", port=25):
         """A session from a trusted address, unless `source` says otherwise."""

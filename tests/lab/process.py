@@ -1,3 +1,5 @@
+import contextlib
+import os
 import signal
 import subprocess
 from pathlib import Path
@@ -5,10 +7,15 @@ from pathlib import Path
 from tests.lab.waiting import wait_for
 
 
+def children_of(pid):
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
 def command_line(pid):
+    """Empty once the process has ended."""
     try:
         return Path(f"/proc/{pid}/cmdline").read_bytes()
-    except OSError:  # it has just ended
+    except OSError:
         return b""
 
 
@@ -19,6 +26,15 @@ def is_busy(pid, *names):
     except OSError:  # it has just ended
         return False
     return name in names and rest[0] in "RD"
+
+
+def kill_group(leader):
+    """Returns whether anything was left of it."""
+    try:
+        os.killpg(leader, signal.SIGKILL)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 class Process:
@@ -64,6 +80,14 @@ class Process:
 
     def signal(self, number):
         self.popen.send_signal(number)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
 
     def kill(self):
         self.popen.kill()

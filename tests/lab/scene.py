@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 
-from tests.lab import answers
+from tests.lab import answers, socketmap
 from tests.lab.mail import Mail
 from tests.lab.waiting import wait_for
 
@@ -77,6 +77,9 @@ class Scene(Peers):
 
     def wait_for_route(self, domain, listed=True):
         wait_for(lambda: (domain in self.host.routes()) == listed, f"the route of {domain}")
+        if listed:  # the table is written first, and keeps an ended route for a moment
+            with socketmap.connect(self.host) as link:
+                wait_for(lambda: socketmap.ask(link, domain.encode()).startswith(b"OK"))
 
     def copies(self, tag):
         yield from super().copies(tag)
@@ -132,7 +135,8 @@ class Scene(Peers):
             if not host.queue_is_empty():
                 host.tool("postsuper", "-d", "ALL")
             for file, content in zip(files, before, strict=True):
-                file.write_bytes(content)
+                (whole := file.with_suffix(".restored")).write_bytes(content)
+                whole.replace(file)  # the daemons must never read half of it
             host._age_main_cf()
             host.reload_postfix()
 

@@ -30,6 +30,7 @@ def host(lab):
     host.drain()
     wait_for(lambda: host.cli_json("status")["recipients"]["idmx"] == 3)
     wait_for(lambda: host.cli_json("status")["recipients"]["fallback"] == 1)
+    wait_for(lambda: host.cli_json("status")["recipients"]["smtp"] == 1)
     return host
 
 

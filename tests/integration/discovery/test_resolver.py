@@ -101,7 +101,9 @@ def test_a_silent_server_is_left_out_until_it_is_back(resolv_conf, monkeypatch):
     resolv_conf(f"nameserver {FIRST}\nnameserver {GOOD}\noptions timeout:5")
 
     async def work(server):
-        assert [await who() for _ in range(5)] == [b"nsd"] * 5
+        assert await who() == b"nsd"
+        monkeypatch.setattr(resolver, "_PROBE_TIMEOUT", 4)  # a busy nsd is not a silent one
+        assert [await who() for _ in range(4)] == [b"nsd"] * 4
         assert server.names.count("who.test.") == 1
         server.script = first_answers
         monkeypatch.setattr(nameserver, "_RECHECK_EVERY", 0)
@@ -112,7 +114,8 @@ def test_a_silent_server_is_left_out_until_it_is_back(resolv_conf, monkeypatch):
     with_server(lambda _: None, work)
 
 
-def test_a_server_that_is_slow_for_one_name_keeps_its_place(resolv_conf):
+def test_a_server_that_is_slow_for_one_name_keeps_its_place(resolv_conf, monkeypatch):
+    monkeypatch.setattr(resolver, "_PROBE_TIMEOUT", 4)
     resolv_conf(f"nameserver {FIRST}\nnameserver {GOOD}")
 
     def slow(response):

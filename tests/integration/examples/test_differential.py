@@ -99,9 +99,8 @@ def essence(mail):
     if mail.report:
         facts = ((block["Final-Recipient"], block["Status"]) for block in mail.report)
         return mail.recipient, *facts
-    fields = tuple(
-        field for field in re.split(rb"\n(?![ \t])", mail.head) if not TRACE.match(field)
-    )
+    head = re.sub(rb"SRS0=[^=]+=[^=]+=", b"SRS0=", mail.head)  # both change at midnight
+    fields = tuple(field for field in re.split(rb"\n(?![ \t])", head) if not TRACE.match(field))
     signed = bool(mail.fields("DKIM-Signature")) and dkim_verifies(mail)
     return mail.recipient, fields, signed, mail.body
 

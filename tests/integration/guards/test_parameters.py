@@ -19,7 +19,7 @@ def strict(lab):
 def test_notify_never_brings_no_bounce_after_the_fallback(scene, host, strict):
     tag = host.send("nobody@strict.test", rcpt_options=["NOTIFY=NEVER"])
     assert scene.ways(tag) == {}
-    assert host.log_lines("nobody@strict.test", "handed to SMTP")
+    host.wait_for_log("nobody@strict.test", "handed to SMTP")
     assert host.log_lines("nobody@strict.test", "status=bounced")
 
 

@@ -309,7 +309,7 @@ def test_an_unrelated_edit_or_a_lost_record_does_not_stop_signing(scene, host, f
     with scene.changed():
         assert forwarded() == TRANSPORT
         host.postconf(smtpd_banner="$myhostname ESMTP")
-        (host.state_dir / RECORD).unlink()
+        (host.state_dir / RECORD).unlink(missing_ok=True)  # the milter may be writing it anew
         assert forwarded() == TRANSPORT
         host.wait_for_border()
 

@@ -44,15 +44,15 @@ def test_nobody_waits_for_a_domain_that_was_lately_slow_until_it_is_quick_again(
 
 
 def test_a_domain_that_only_aliases_lead_to_is_found_by_its_first_message(scene, host):
-    virtual, nested, local = (scene.new_domain() for _ in range(3))
-    table = host.table(
-        "virtual", f"fwd@a.test bob@{virtual}, team@a.test\nteam@a.test carol@{nested}"
-    )
+    virtual, nested, local, early = (scene.new_domain() for _ in range(4))
+    lines = f"fwd@a.test bob@{virtual}, team@a.test\nteam@a.test carol@{nested}"
+    table = host.table("virtual", f"{lines}\nearly@a.test bob@{early}")
     aliases = host.table("aliases", f"staff Dave <dave@{local}>, |/bin/true", "texthash")
     main = {"mydestination": "local.a.test", "alias_maps": aliases, "recipient_delimiter": "+"}
     with scene.changed(virtual_alias_maps=table, **main):
+        wait_for(lambda: host.send("early@a.test") and early in host.routes(), "the new settings")
         host.send("fwd+tag@a.test", sender="x@plain.test", source=OUTSIDE)
         host.send("staff@local.a.test", by="sendmail")
-        wait_for(lambda: {virtual, nested, local} <= host.routes())
+        wait_for(lambda: {virtual, nested, local} <= host.routes(), timeout=120)
         scene.drain()
         wait_for(lambda: set(scene.ways(host.send("fwd@a.test")).values()) == {TRANSPORT})

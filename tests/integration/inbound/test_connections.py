@@ -70,5 +70,5 @@ def test_a_bridge_out_of_descriptors_recovers(lab, host, sender, links, few_desc
             break
     host.wait_for_log("at the limit of connections", source)
     host.wait_for_log("out of file descriptors")
-    wait_for(lambda: host.bridge.descriptors() < 150, "free descriptors")
+    wait_for(lambda: host.bridge.descriptors() < 120, "free descriptors")
     assert sender.deliver(host)[0] == ["accepted"]

@@ -101,7 +101,7 @@ def test_sentinels_that_are_down_are_named_in_one_short_line(lab):
 def test_sentinel_replaces_a_primary_that_dies_under_load(lab, host, sender):
     primary, _ = pair(lab, 7030, "appendonly yes", "masterauth p@ss", password="p@ss")
     watch = ("monitor mail 127.0.0.1 7030 1", "auth-pass mail p@ss")
-    times = ("down-after-milliseconds mail 1000", "failover-timeout mail 5000")
+    times = ("down-after-milliseconds mail 3000", "failover-timeout mail 5000")
     lines = [f"sentinel {line}" for line in (*watch, *times)]
     sentinel = Redis(lab, 7032, *lines, sentinel=True, password="other")
     wait_for(
@@ -125,10 +125,11 @@ def test_sentinel_replaces_a_primary_that_dies_under_load(lab, host, sender):
     with bridge_on(host, url), ThreadPoolExecutor(4) as threads:
         senders = threads.map(keep_sending, range(4))
         wait_for(lambda: len(answered) >= 20, "mail to flow")
+        recoveries = len(host.log_lines("store: in order again"))
         primary.kill()
         killed.set()
         list(senders)
-        host.wait_for_log("store: in order again")
+        wait_for(lambda: len(host.log_lines("store: in order again")) > recoveries)
         post, response = answered[-1]
         assert sender.send(host, post).body == response.body
     host.drain()

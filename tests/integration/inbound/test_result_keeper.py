@@ -15,11 +15,11 @@ def test_the_result_is_put_back_only_when_it_is_gone(lab, sender):
         host.bridge.stop()  # it would go on with its sessions for a second
         host.reload_postfix()
         host.bridge.start()
-        keeper.unlink()
-        if milter:
-            wait_for(keeper.exists)
-        else:
-            keeper.mkdir()  # so that Postfix would complain if it called
+        with host.bridge.frozen():
+            keeper.unlink()
+            if not milter:
+                keeper.mkdir()  # so that Postfix would complain if it called
+        wait_for(keeper.exists)
         posts = [sender.post(host, text=b"x" * size + b"\r\n") for size in (1, 100_000)]
         assert [sender.send(host, post).results for post in posts] == [["accepted"]] * 2
         return [host.wait_for_mail(post.tag)[0].fields("Authentication-Results") for post in posts]

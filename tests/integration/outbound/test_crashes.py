@@ -136,8 +136,8 @@ def test_mail_deferred_by_a_dead_daemon_goes_as_soon_as_it_is_back(sender, route
         sender.reload_postfix()  # so that it has no cached route
         tag = sender.send(f"bob@{receiver.domain}", by="sendmail")
         sender.wait_for_deferral(f"bob@{receiver.domain}")
-        sender.reload_postfix()  # spares the 30 seconds for which it caches a failed lookup
         daemon.start()
+        sender.reload_postfix()  # spares the 30 seconds for which it caches a failed lookup
         sender.drain()
         assert len(receiver.posts_of(tag)) == 1
 
@@ -180,7 +180,8 @@ def test_the_cache_is_not_needed(sender, routed, mx, damage):
     sender.wait_for_deferral(f"bob@{receiver.domain}")
     cache = sender.state_dir / "outbound/cache"
     if damage == "deleted":
-        shutil.rmtree(cache)
+        with sender.milter.frozen():
+            shutil.rmtree(cache)
     else:
         sender.milter.kill()
         for path in cache.iterdir():
@@ -190,8 +191,8 @@ def test_the_cache_is_not_needed(sender, routed, mx, damage):
     sender.drain()
     assert one_request(receiver.posts)
     assert not mx.mail(tag)
-    wait_for(lambda: (cache / "cache.db").exists())
-    assert (cache / "cache.db").read_bytes().startswith(b"SQLite")
+    file = cache / "cache.db"
+    wait_for(lambda: file.exists() and file.read_bytes().startswith(b"SQLite"), "a new cache")
 
 
 def test_a_client_that_leaves_in_mid_message_sends_nothing(sender, routed):

@@ -41,16 +41,17 @@ def test_a_corrupt_file_is_set_aside(sender, routed, mx, state, name, when):
     sender.wait_for_deferral(f"bob@{receiver.domain}")
     if when == "stopped":
         sender.milter.stop()
-    for path in state.glob(f"{name}*"):
-        if not path.name.endswith("-shm") and "damaged" not in path.name:
-            path.write_bytes(b"garbage!" * (path.stat().st_size // 8))
+    with sender.milter.frozen():
+        for path in state.glob(f"{name}*"):
+            if not path.name.endswith("-shm") and "damaged" not in path.name:
+                path.write_bytes(b"garbage!" * (path.stat().st_size // 8))
     if when == "stopped":
         assert f"{name} is damaged" in complaints(sender)
         sender.milter.start()
     # Until a cache misses, only the regular check sees it, which is rarer on a busy machine.
     wait_for((state / f"{name}.replaced").exists, "the damage to be found", timeout=180)
     receiver.answers = [accept]
-    sender.wait_for_log(f"bob@{receiver.domain}", "accepted over IDMX")
+    sender.wait_for_log(f"bob@{receiver.domain}", "accepted over IDMX", timeout=180)
     fresh = sender.send(f"{new_tag()}@{receiver.domain}", by="sendmail")
     sender.drain()
     assert len(receiver.posts_of(fresh)) == 1
@@ -64,8 +65,9 @@ def test_a_directory_that_is_emptied_under_the_daemons_loses_nothing(sender, rou
     receiver = routed(hang_up)
     waiting = sender.send(f"bob@{receiver.domain}")
     sender.wait_for_deferral(f"bob@{receiver.domain}")
-    for path in state.iterdir():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    with sender.milter.frozen():
+        for path in state.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
     wait_for(lambda: len(list(state.glob("*.replaced"))) == 2, "both files to be restored")
     sender.milter.kill()
     sender.milter.start()

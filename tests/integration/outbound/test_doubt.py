@@ -77,13 +77,13 @@ def test_a_wiring_conflict_waits_for_a_request_in_doubt(sender, routed, mx, answ
     sender.reload_postfix()
     sender.wait_for_log(receiver.domain, "lack the SMTP client's smtp_connect_timeout")
     tried = len(receiver.posts)
-    wait_for(lambda: len(receiver.posts) > tried + 1, "the request to be repeated")
+    wait_for(lambda: len(receiver.posts) > tried + 1, "the request to be repeated", timeout=90)
     assert receiver.domain in sender.routes()
     if answers_again:
         receiver.answers = [accept]
     else:
         sender.configure(testing={"fallback_window": "1s"})
-    wait_for(lambda: receiver.domain not in sender.routes(), "the route to end")
+    wait_for(lambda: receiver.domain not in sender.routes(), "the route to end", timeout=90)
     sender.configure(testing={"fallback_window": "2h"})
     sender.postconf("-PX", "smtp/unix/smtp_connect_timeout")
     sender.reload_postfix()

@@ -21,6 +21,7 @@ def frozen(lab, sender, mx):
     first = lab.receiver("frozen.test", freeze, accept, name="one.frozen.test", mx=mx)
     second = lab.receiver("frozen.test", name="two.frozen.test")
     lab.dns.set("_idmx.frozen.test", "SVCB", f"1 {first.name}.", f"2 {second.name}.")
+    sender.cli("discover", "frozen.test")
     return first, second, sender.send("bob@frozen.test", by="sendmail")
 
 

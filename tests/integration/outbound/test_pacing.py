@@ -2,28 +2,26 @@
 
 import asyncio
 import itertools
+import threading
 
 from idmx_milter.outbound.delivery.pacing import (
     MAX_IN_FLIGHT,
     MAX_IN_FLIGHT_AT_ADDRESS,
-    STALLED_AFTER,
 )
 from tests.lab import wait_for
-from tests.lab.answers import accept
+from tests.lab.answers import accept, after
 
 
 def test_waiting_for_a_slot_is_no_failure_and_ends_when_one_is_free(sender, routed, mx):
-    async def slowly(exchange):
-        await asyncio.sleep(STALLED_AFTER + 1)
-        await accept(exchange)
-
+    release = threading.Event()
     # No retry falls due in time, and any failure would lead straight to SMTP.
     testing = {"first_retry": "10m", "fallback_window": "0.1s"}
     sender.configure(outbound={"direct": "off"}, testing=testing)
-    receiver = routed(slowly)
+    receiver = routed(after(release))
     tags = [sender.send(f"bob@{receiver.domain}") for _ in range(2 * MAX_IN_FLIGHT + 10)]
+    sender.wait_for_log(receiver.domain, "requests unanswered")
+    release.set()
     sender.drain(timeout=90)
-    assert sender.log_lines(receiver.domain, "requests unanswered")
     assert [len(receiver.posts_of(tag)) for tag in tags] == [1] * len(tags)
     assert not mx.mail()
 

@@ -67,7 +67,11 @@ def test_a_backlog_for_a_stalled_domain_does_not_stand_before_a_healthy_one(send
     sender.send(f"bob@{healthy.domain}")
     sender.wait_for_log(f"bob@{healthy.domain}", "status=sent")
     wait_for(lambda: len(stalled.posts) >= MAX_IN_FLIGHT)
-    deferred = lambda: len(sender.log_lines(stalled.domain, "requests unanswered"))  # noqa: E731
+
+    def deferred():
+        lines = sender.log_lines(stalled.domain, "requests unanswered")
+        return len({line.split(": ")[1] for line in lines})  # queue IDs
+
     wait_for(lambda: deferred() == 1000 - MAX_IN_FLIGHT, "the backlog to be deferred", timeout=120)
     assert len(stalled.posts) == MAX_IN_FLIGHT
     assert sender.milter.descriptors() < 200

@@ -3,7 +3,6 @@
 import os
 import pwd
 import shutil
-import signal
 import subprocess
 import urllib.request
 
@@ -106,12 +105,9 @@ def test_a_wipe_of_the_state_directory_loses_nothing(sender, receiver, table):
     receiver.answers = [hang_up]
     waiting = sender.send("bob@b.test")
     sender.wait_for_deferral("bob@b.test")
-    for daemon in sender.daemons:
-        daemon.signal(signal.SIGSTOP)
-    for path in sender.state_dir.iterdir():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    for daemon in sender.daemons:
-        daemon.signal(signal.SIGCONT)
+    with sender.milter.frozen(), sender.policy.frozen(), sender.bridge.frozen():
+        for path in sender.state_dir.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
     outbound = sender.state_dir / "outbound"
     wait_for(lambda: len(list(outbound.glob("*.replaced"))) == 3, "three files to be back")
     sender.wait_for_border()

@@ -48,7 +48,8 @@ smtp_bind_address = <public_address>
 smtp_tls_CAfile = <ca>
 smtpd_tls_cert_file = <certificate>
 smtpd_tls_key_file = <private_key>
-postscreen_greet_wait = 1s
+# Its timer counts whole seconds, so 1s can end before a blocklist has answered.
+postscreen_greet_wait = 2s
 address_verify_poll_delay = 1s
 """
 

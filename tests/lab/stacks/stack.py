@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import os
 import shutil
-import signal
 import smtplib
 import socket
 import ssl
@@ -32,15 +30,6 @@ def refusal(error):
     else:
         code, text = error.smtp_code, error.smtp_error
     return code, text.decode()
-
-
-def _kill_group(leader):
-    """Returns whether anything was left of it."""
-    try:
-        os.killpg(leader, signal.SIGKILL)
-    except ProcessLookupError:
-        return False
-    return True
 
 
 class Stack(PackagedHost):
@@ -114,12 +103,6 @@ class Stack(PackagedHost):
     def stop(self):
         super().stop()
         self.programs.stop()
-
-    def stop_postfix(self):
-        """Also ends the master's children, which could otherwise keep its ports for a moment."""
-        if self._master and self._master.running:
-            super().stop_postfix()
-            wait_for(lambda: not _kill_group(self._master.pid), "Postfix's processes to end")
 
     def regenerate(self, **options):
         """Has the stack write its Postfix files again, as at an update, and restarts Postfix."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ipaddress import ip_address
 
 from idmx_milter.config.live import LiveConfig
+from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
 from idmx_milter.discovery.decision import Announcement, Choice, Decision, decide
 from idmx_milter.discovery.finder import Finder
@@ -98,6 +99,13 @@ class Discovery:
         )
         return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
+    async def write(self, route: Route, judged_under: tuple[PostfixSnapshot, Config]) -> None:
+        """If the settings have changed since, their review may have passed before this write."""
+        await self._database.write(lambda connection: store.write_route(connection, route))
+        if judged_under != (self._watcher.snapshot, self._config.current):
+            due = replace(route, refresh_at=0)
+            await self._database.write(lambda connection: store.write_route(connection, due))
+
     async def _decide(
         self,
         domain: Domain,
@@ -123,7 +131,7 @@ class Discovery:
             lambda peer: self._is_this_host(peer, snapshot),
         )
         try:
-            await self._record(decision, self.basis(domain, ruling), used, fresh)
+            await self._record(decision, snapshot, self.basis(domain, ruling), used, fresh)
         except (sqlite3.Error, PostfixError) as error:
             log.warning("%s: cannot store the route: %s", domain, error)
         if decision.choice is Choice.IDMX:
@@ -136,7 +144,10 @@ class Discovery:
         served = self._config.current.inbound.hostnames if self._config.current.inbound else ()
         return peer.authority in served or snapshot.is_own_address(peer.address)
 
-    async def _record(self, decision: Decision, basis: str, used: bool, fresh: bool) -> None:
+    async def _record(
+        self, decision: Decision, snapshot: PostfixSnapshot, basis: str, used: bool, fresh: bool
+    ) -> None:
+        judged_under = snapshot, self._config.current
         old = self.route(decision.domain)
         route = self._route_for(decision, basis, old, used)
         if old and not fresh and _is_current(old, route):
@@ -147,7 +158,7 @@ class Discovery:
             if route.valid_until and not route.listed:
                 await self._table.add([route.domain])
                 route = replace(route, listed=True, since=time.time())
-            await self._database.write(lambda connection: store.write_route(connection, route))
+            await self.write(route, judged_under)
         if not old or (bool(old.valid_until), old.basis) != (bool(route.valid_until), basis):
             log.info(
                 "%s: %s: %s", route.domain, "IDMX" if route.valid_until else "SMTP", route.reason

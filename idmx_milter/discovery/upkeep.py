@@ -149,8 +149,8 @@ class Upkeep:
                 await self._table.remove(free)
 
     async def _refresh(self, route: Route) -> None:
-        discovery, now = self._discovery, time.time()
-        rollout = self._config.current.outbound.rollout
+        discovery, now, config = self._discovery, time.time(), self._config.current
+        rollout = config.outbound.rollout
         idle = now - route.used_at > FORGET_AFTER and route.domain not in rollout.only
         if reason := rollout.exclusion(route.domain) or ("no mail for 30 days" if idle else None):
             # No lookups for it; the empty basis has it reviewed at the next change.
@@ -159,9 +159,7 @@ class Upkeep:
             )
             async with self._table.lock:
                 if discovery.route(route.domain) == route:
-                    await self._database.write(
-                        lambda connection: store.write_route(connection, ended)
-                    )
+                    await discovery.write(ended, (self._watcher.snapshot, config))
             return
         decision = await discovery.refresh(route.domain)
         pin = store.read_pin(self._database.reader, route.domain, now)

@@ -1,5 +1,7 @@
 """From DNS to the route, with real mail: failover, caching, pins and refreshes."""
 
+import time
+
 import pytest
 
 from tests.lab import answers, new_tag, wait_for
@@ -179,3 +181,16 @@ def test_with_the_resolver_down_a_pinned_domain_still_gets_its_mail(lab, sender)
     arrives(sender, receiver, by="sendmail")
     sender.wait_for_log("warning: no-dns.test: DNS error")
     lab.dns.publish()
+
+
+def test_a_lookup_that_outlasts_a_change_of_settings_is_made_again(lab, sender):
+    receiver = lab.receiver("undone.test")
+    sender.cli("discover", receiver.domain)
+    relay_domains = sender.postconf("-h", "relay_domains")
+    with lab.dns.frozen():
+        sender.postconf(relay_domains=receiver.domain)
+        time.sleep(2)  # for a lookup to start under this setting
+        sender.postconf(relay_domains=relay_domains)
+        time.sleep(2)  # for the review to find nothing wrong with the route
+    sender.wait_for_log("undone.test: SMTP")
+    wait_for(lambda: "IDMX" in sender.log_lines("milter", "undone.test: ")[-1].split(": ")[2])

@@ -31,6 +31,7 @@ class RetryScheduler:
         """One round of a chore."""
         longest = self._config.current.outbound.schedule.longest_delay
         if (now := time.time()) < self._last_round:
+            await self._ledger.flush()  # or a late write would put a message off again
             await self._ledger.wake_those_after(now, longest * (1 + JITTER))
         self._last_round = now
         await self._recall()

@@ -133,6 +133,8 @@ class Bridge:
     async def _follow_postfix(self) -> None:
         if (current := stamp(*_files_of(self.postfix))) != self.postfix_stamp:
             settings = await asyncio.to_thread(self.postfix.settings)
+            if stamp(*_files_of(self.postfix)) != current:
+                return  # a reload may have brought newer ones meanwhile
             self.postfix_stamp = current
             self.app.context = BridgeContext(self.config, self._inbound, settings, self.keeper)
             if problem := postfix_problem(self._inbound, settings):

@@ -70,6 +70,7 @@ class Journey:
         self._told: set[str] = set()
         self._reason_for_smtp: str | None = None
         self._in_ledger = False
+        self._resting_since: float | None = None
 
     def run(self, patience: float) -> Ending:
         if not self._postfix.is_running():
@@ -165,6 +166,9 @@ class Journey:
         }
         if not waiting:
             return None
+        self._resting_since = self._resting_since or time.monotonic()
+        if time.monotonic() - self._resting_since < _GONE_AFTER:
+            return None  # the log may not yet tell of the other members
         ended = [Member.of(end) for end in self._log.ends() if end.address not in waiting]
         return self._alias_ending(
             ended + [Member(a, "deferred", waiting[a], False) for a in waiting]

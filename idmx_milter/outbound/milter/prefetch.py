@@ -23,7 +23,7 @@ from idmx_milter.runtime.caches import SingleFlight, TtlCache
 log = logging.getLogger(__name__)
 
 DISCOVERY_WAIT = 2
-PICKUP_DNS_WAIT = 0.2  # pickup takes one message at a time
+_PICKUP_SHARE = 2 / 3  # of the allowance, even for a first message: pickup takes one at a time
 _MAX_LOOKUPS = 200
 _ABSENT_FOR = 300
 _REFUSED_FOR = 5
@@ -91,9 +91,8 @@ class RoutePrefetch:
         deadline = time.monotonic() + patience
         awaited = [domain for domain in lookups if patience and not self._slow.get(domain)]
         if by_pickup and awaited:
-            await asyncio.wait(
-                [lookups[d] for d in awaited], timeout=min(patience, PICKUP_DNS_WAIT)
-            )
+            for_dns = _PICKUP_SHARE * self._config.current.outbound.wait_allowance
+            await asyncio.wait([lookups[d] for d in awaited], timeout=min(patience, for_dns))
             awaited = [domain for domain in awaited if domain in self._answered]
         if awaited:
             await asyncio.wait([lookups[d] for d in awaited], timeout=deadline - time.monotonic())

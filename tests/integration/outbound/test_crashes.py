@@ -136,9 +136,9 @@ def test_mail_deferred_by_a_dead_daemon_goes_as_soon_as_it_is_back(sender, route
         sender.reload_postfix()  # so that it has no cached route
         tag = sender.send(f"bob@{receiver.domain}", by="sendmail")
         sender.wait_for_deferral(f"bob@{receiver.domain}")
+        sender.reload_postfix()  # mostly spares the 30 seconds for which it caches a failed lookup
         daemon.start()
-        sender.reload_postfix()  # spares the 30 seconds for which it caches a failed lookup
-        sender.drain()
+        sender.drain(timeout=75)
         assert len(receiver.posts_of(tag)) == 1
 
 

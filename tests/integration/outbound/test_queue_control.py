@@ -125,8 +125,9 @@ def test_a_full_state_disk_defers_and_loses_nothing(lab, mx):
 
 def test_without_showq_mail_is_retried_and_only_doctor_says_so(lab, mx):
     sender = lab.host("no-showq.test", sends=True, start=False)
+    sender.publish_records(sender.cli("setup").stdout)
     sender.postconf("-MX", "showq/unix")
-    sender.start()
+    sender.start(setup=False)
     receiver = lab.receiver("patient.test", hang_up, hang_up, accept, mx=mx)
     sender.send("bob@patient.test")
     sender.drain()

@@ -124,13 +124,15 @@ def test_a_full_state_disk_defers_and_loses_nothing(lab, mx):
 
 
 def test_without_showq_mail_is_retried_and_only_doctor_says_so(lab, mx):
-    sender = lab.host("no-showq.test", sends=True, start=False)
-    sender.publish_records(sender.cli("setup").stdout)
+    sender = lab.host("no-showq.test", sends=True)
+    sender.wait_for_border()  # which takes one listing
     sender.postconf("-MX", "showq/unix")
-    sender.start(setup=False)
+    sender.reload_postfix()
     receiver = lab.receiver("patient.test", hang_up, hang_up, accept, mx=mx)
+    sender.cli("discover", receiver.domain)
+    earlier = sender.log_lines("postqueue", "down")  # a listing may have been under way
     sender.send("bob@patient.test")
     sender.drain()
     assert len(receiver.posts) == 3
     assert "has no showq service" in sender.cli("doctor", check=False).stdout
-    assert not sender.log_lines("postqueue", "down")
+    assert sender.log_lines("postqueue", "down") == earlier

@@ -1,9 +1,11 @@
 """Debian's mail filters. Each reads only the settings given here, and asks only the lab's DNS."""
 
 import shutil
+import socket
+import struct
 
 from tests.lab.nameserver import ADDRESS as NAMESERVER
-from tests.lab.opendkim import private_key
+from tests.lab.opendkim import listens, private_key
 
 
 def _key_file(stack, name, user, stem="dkim"):
@@ -32,9 +34,20 @@ def run_opendkim(stack, more=""):
         ResolverConfiguration {resolver}
         {more}
     """
-    stack.programs.run(
-        "opendkim", "opendkim", "opendkim -f -x <home>/opendkim.conf", 8891, settings
-    )
+    command = "opendkim -f -x <home>/opendkim.conf"
+    stack.programs.run("opendkim", "opendkim", command, 8891, settings, ready=_has_served_a_client)
+
+
+def _has_served_a_client(address, port):
+    """OpenDKIM reads its resolver's file for its first client, and fails if two come at once."""
+    if not listens(address, port):
+        return False
+    options, connect = b"O" + struct.pack("!3I", 6, 0x1FF, 0), b"Clocalhost\x004\0\x01127.0.0.1\0"
+    with socket.create_connection((address, port), 30) as link:
+        for packet in (options, connect):
+            link.sendall(struct.pack("!I", len(packet)) + packet)
+            reply = link.recv(4096)
+    return reply[4:] == b"c"
 
 
 def run_opendmarc(stack):

@@ -1,5 +1,6 @@
 """Runs the programs that stand beside a stack's Postfix."""
 
+import functools
 import os
 import shutil
 import signal
@@ -35,10 +36,10 @@ class Programs:
         shutil.chown(path, user, user)
         return path
 
-    def run(self, name, user, command, port, settings="", address=None):
+    def run(self, name, user, command, port, settings="", address=None, ready=listens):
         """Starts a program, or restarts it if its command or `settings` have changed.
 
-        `settings` go into <home>/NAME.conf. It is ready when it listens on `port`.
+        `settings` go into <home>/NAME.conf. `ready` is asked about its address and `port`.
         """
         fill = self._stack.files.fill
         command, settings = fill(command).split(), fill(settings)
@@ -52,7 +53,7 @@ class Programs:
             wait_for(lambda: not listens(*listener), f"{name} to end")
         path.write_text(settings)
         program = Program(command, self._stack.directory / f"{name}.output", user)
-        self._running[name] = program, listener
+        self._running[name] = program, functools.partial(ready, *listener)
         program.launch()
 
     def stand_in(self, serve, port, *arguments):
@@ -61,8 +62,8 @@ class Programs:
             self._stand_ins[port] = serve((self._stack.loopback, port), *arguments)
 
     def wait(self):
-        for program, listener in self._running.values():
-            program.wait_until(lambda listener=listener: listens(*listener))
+        for program, ready in self._running.values():
+            program.wait_until(ready)
 
     def stop(self):
         for program, _ in self._running.values():

@@ -27,7 +27,8 @@ def host(lab):
 
 def stall(link, signer, host, count, length=1000):
     """Starts uploads that go no further, and waits until the bridge is at work on each."""
-    wait_for(lambda: link.send(signer.post(host)).status == 200)  # the key is now known
+    first = wait_for(lambda: (r := link.send(signer.post(host))).status != 503 and r)
+    assert first.results == ["accepted"]  # the key is now known
     posts = [signer.post(host, headers={"content-length": str(length)}) for _ in range(count)]
     streams = [link.begin(post) for post in posts]
     link.request("GET", "/v1/capabilities")

@@ -192,11 +192,8 @@ class PostfixServer:
     def requeue(self, *which):
         """`postsuper -r`, without the wait for pickup's next round."""
         self.tool("postsuper", "-r", *which)
-        self._wake("pickup")
-
-    def _wake(self, service):
-        # On a busy machine postkick can report a failure although the service has woken.
-        subprocess.run(["postkick", "-c", self.config_dir, "public", service, "W"])
+        # On a busy machine postkick can report a failure although pickup has woken.
+        subprocess.run(["postkick", "-c", self.config_dir, "public", "pickup", "W"])
 
     def send(self, to, body=b"Hello.\r\n", headers=b"", sender=None, by="submit", **options):
         """Composes a message, hands it to `submit` or `sendmail`, and returns its tag."""

@@ -1,12 +1,10 @@
 """Runs the programs that stand beside a stack's Postfix."""
 
 import functools
-import os
 import shutil
-import signal
 
 from tests.lab.opendkim import listens
-from tests.lab.process import Process
+from tests.lab.process import Process, kill_group
 from tests.lab.waiting import wait_for
 
 
@@ -19,7 +17,7 @@ class Program(Process):
 
     def kill(self):
         if self.running:
-            os.killpg(self.pid, signal.SIGKILL)
+            kill_group(self.pid)
             self.popen.wait()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
 from idmx_milter.outbound.delivery import schema
-from idmx_milter.postfix import names
+from idmx_milter.postfix.settings import names
 from idmx_milter.protocol.domain import Domain, typed_domain
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.database import open_read_only

@@ -10,8 +10,8 @@ from prometheus_client import Counter
 from idmx_milter.config.load import reload_config, require_sending
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import table_file
-from idmx_milter.postfix import names
-from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.runtime.caches import TtlCache
 from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
 from idmx_milter.runtime.errors import OperatorError

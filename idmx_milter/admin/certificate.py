@@ -20,8 +20,8 @@ from idmx_milter.admin import accounts
 from idmx_milter.admin.wiring.receiving import public_smtpd
 from idmx_milter.config.model import Config
 from idmx_milter.inbound.http.certificate import Pair, parse_pair
-from idmx_milter.postfix.hosting import public_domains
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.routing.hosting import public_domains
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.runtime.errors import OperatorError
 
 _BEFORE_KEY = re.compile(rb"(?=-----BEGIN [A-Z ]*PRIVATE KEY-----)")

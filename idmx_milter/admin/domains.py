@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from idmx_milter.config.model import Config, Inbound
 from idmx_milter.outbound.unsigned import unsigned_domains
-from idmx_milter.postfix import hosting
-from idmx_milter.postfix.hosting import DomainListing
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.routing import hosting
+from idmx_milter.postfix.routing.hosting import DomainListing
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain, parents
 
 _NAMED = 3

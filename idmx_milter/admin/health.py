@@ -6,8 +6,8 @@ from idmx_milter.admin import accounts
 from idmx_milter.admin.doctor.senders import general_obstacle
 from idmx_milter.admin.domains import keyless_advice
 from idmx_milter.config.model import Config
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.wiring_faults import sending_faults
 from idmx_milter.runtime.errors import OperatorError
 

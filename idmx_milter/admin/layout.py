@@ -13,9 +13,9 @@ from pathlib import Path
 from idmx_milter.admin import accounts
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store, table_file
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.names import KEEPER_SOCKET
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.names import KEEPER_SOCKET
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.database import open_read_only
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from idmx_milter.admin.config_edit import with_signing
 from idmx_milter.config.load import default_key_file
 from idmx_milter.config.model import WILDCARD, Signing
-from idmx_milter.postfix import hosting
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import table_type
+from idmx_milter.postfix.routing import hosting
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.syntax import table_type
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.runtime.errors import OperatorError

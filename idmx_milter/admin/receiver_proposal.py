@@ -9,7 +9,7 @@ import tomlkit
 from idmx_milter.admin import accounts, systemd
 from idmx_milter.admin.certificate import NoCertificate, copy_path, trusted_pair
 from idmx_milter.config.model import Config
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
 

@@ -10,7 +10,7 @@ import dns.rdata
 from idmx_milter.admin.domains import SigningDomains, receiving_domains, signing_domains
 from idmx_milter.config.model import WILDCARD, Config, Inbound, KeyFile
 from idmx_milter.outbound.keys import Keyring
-from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.protocol.domain import Domain, is_within
 from idmx_milter.protocol.key_record import format_record
 

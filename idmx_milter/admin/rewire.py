@@ -7,11 +7,12 @@ from idmx_milter.admin.layout import make_directories
 from idmx_milter.admin.wiring import editor
 from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.model import Config
-from idmx_milter.postfix import border_rule, names
-from idmx_milter.postfix.border import Border
-from idmx_milter.postfix.border_watch import read_record
-from idmx_milter.postfix.instance import Postfix, PostfixError
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.border import rule as border_rule
+from idmx_milter.postfix.border.gaps import Border
+from idmx_milter.postfix.border.watch import read_record
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix, PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.sockets import listening_process
 
 _MILTER_WAIT = 3

@@ -12,9 +12,10 @@ from idmx_milter.config.load import DEFAULT_PATH, load_config, parse_config
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.state import Delivery
-from idmx_milter.postfix import names, queue
-from idmx_milter.postfix.instance import Postfix, PostfixError, Reload
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix import queue
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix, PostfixError, Reload
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.sockets import listening_process
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.database import open_read_only

@@ -17,8 +17,8 @@ from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.load import load_config
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.control import ask_daemon
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.errors import OperatorError
 

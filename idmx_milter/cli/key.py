@@ -28,9 +28,10 @@ from idmx_milter.config.load import default_key_file, load_config, parse_config,
 from idmx_milter.config.model import WILDCARD, Config, KeyFile, Signing
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring
-from idmx_milter.postfix import hosting, names
-from idmx_milter.postfix.instance import Postfix, PostfixError
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.routing import hosting
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix, PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.sockets import listening_process
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId

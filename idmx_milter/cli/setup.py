@@ -23,8 +23,8 @@ from idmx_milter.admin.wiring import editor
 from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.load import DEFAULT_PATH, load_config, parse_config, read_config_text
 from idmx_milter.config.model import Config, KeyFile
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
 

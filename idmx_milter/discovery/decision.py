@@ -8,7 +8,7 @@ from idmx_milter.config.model import Config
 from idmx_milter.discovery.endpoint import Advertisement
 from idmx_milter.net.addresses import may_connect
 from idmx_milter.net.https import Peer
-from idmx_milter.postfix.routing import Obstacle, Ruling
+from idmx_milter.postfix.routing.rulings import Obstacle, Ruling
 from idmx_milter.protocol.domain import Domain
 
 # For how many seconds unfinished deliveries keep a domain routed; None is until they end.

@@ -15,10 +15,10 @@ from idmx_milter.discovery.finder import Finder
 from idmx_milter.discovery.store import Route
 from idmx_milter.discovery.table import RoutesTable
 from idmx_milter.net.https import Https, Peer
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.routing import Ruling
-from idmx_milter.postfix.routing_cache import PostfixRouting
-from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.routing.cache import PostfixRouting
+from idmx_milter.postfix.routing.rulings import Ruling
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import SingleFlight, TtlCache
 from idmx_milter.runtime.database import Database

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from idmx_milter.discovery import table_file
-from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.protocol.domain import Domain, spellings
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from idmx_milter.config.model import Config
-from idmx_milter.postfix.instance import Postfix, PostfixError
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.instance import Postfix, PostfixError
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain, spellings
 
 # Postfix opens this empty table, and no lookup reaches it. See `restart_readers`.

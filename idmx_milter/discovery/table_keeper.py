@@ -12,7 +12,7 @@ from idmx_milter.config.model import Config
 from idmx_milter.discovery import table_file
 from idmx_milter.discovery.table import RoutesTable
 from idmx_milter.discovery.table_file import DamagedTable
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime import state_directory
 from idmx_milter.runtime.database import Database

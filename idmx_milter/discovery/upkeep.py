@@ -15,8 +15,8 @@ from idmx_milter.discovery.decision import Choice
 from idmx_milter.discovery.discovery import IDLE_REFRESH, ROUTE_GRACE, Discovery
 from idmx_milter.discovery.store import Route
 from idmx_milter.discovery.table import RoutesTable
-from idmx_milter.postfix.routing_cache import PostfixRouting
-from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.routing.cache import PostfixRouting
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
 from idmx_milter.runtime.recovery import RecoveringDatabase

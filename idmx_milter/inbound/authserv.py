@@ -1,7 +1,7 @@
 """The names under which the bridge reports its results."""
 
 from idmx_milter.config.model import Inbound
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.trace import authserv_id
 
 

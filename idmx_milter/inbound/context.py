@@ -4,7 +4,7 @@ from idmx_milter.config.model import Config, Inbound, Limits
 from idmx_milter.inbound.authserv import authserv_ids
 from idmx_milter.inbound.inject.choice import HEADROOM, make_injector, size_limit
 from idmx_milter.inbound.inject.result_keeper import ResultKeeper
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR, Capabilities
 
 

@@ -26,9 +26,9 @@ from idmx_milter.inbound.store.base import Store, StoreError
 from idmx_milter.inbound.store.idempotency import Idempotency
 from idmx_milter.inbound.store.sqlite_store import SqliteStore
 from idmx_milter.inbound.verifier import Verifier
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.names import KEEPER_SOCKET
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.names import KEEPER_SOCKET
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.runtime.chores import Chores
 from idmx_milter.runtime.daemon import Daemon, InstanceLock, only_instance
 from idmx_milter.runtime.errors import OperatorError

@@ -10,7 +10,7 @@ from idmx_milter.inbound.inject.inflow import LONGEST_UPLOAD, Inflow
 from idmx_milter.inbound.inject.injection import Arrival, Injector, Unavailable
 from idmx_milter.inbound.refusal import Refusal
 from idmx_milter.inbound.request import HttpRequest
-from idmx_milter.postfix.smtp_client import Reply
+from idmx_milter.postfix.smtp.client import Reply
 from idmx_milter.runtime.spool import CHUNK, Spool
 
 SMALLEST = 1024 * 1024

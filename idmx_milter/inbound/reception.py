@@ -18,7 +18,7 @@ from idmx_milter.inbound.store.base import Record, StoreError, Taken
 from idmx_milter.inbound.store.idempotency import Idempotency
 from idmx_milter.inbound.upload import Upload
 from idmx_milter.inbound.verifier import Verifier
-from idmx_milter.postfix.smtp_client import Reply
+from idmx_milter.postfix.smtp.client import Reply
 from idmx_milter.protocol.body import BodyError, boundary_of
 from idmx_milter.protocol.envelope import Envelope
 from idmx_milter.protocol.mailbox import Mailbox

@@ -16,9 +16,10 @@ from idmx_milter.inbound.inject.injection import verdict
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.inbound.request import HttpRequest
 from idmx_milter.inbound.stamp import stamp
-from idmx_milter.postfix import names, wiring_faults
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.smtp_client import Reply
+from idmx_milter.postfix import wiring_faults
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.smtp.client import Reply
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.results import Status
 from idmx_milter.protocol.text import sanitize

@@ -49,10 +49,10 @@ from idmx_milter.outbound.retries import RetryScheduler
 from idmx_milter.outbound.signers import Signers, load_signers
 from idmx_milter.outbound.trust import Trust
 from idmx_milter.outbound.wiring_watch import WiringWatch
-from idmx_milter.postfix import names
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.routing_cache import PostfixRouting
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.routing.cache import PostfixRouting
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.runtime.chores import Chores
 from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
 from idmx_milter.runtime.maillog import start_logging

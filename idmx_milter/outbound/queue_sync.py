@@ -14,9 +14,9 @@ from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.lmtp.session import TOKEN
 from idmx_milter.outbound.message.mail import domain_of
 from idmx_milter.outbound.retries import RetryScheduler
-from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.queue import AT_OUR_TRANSPORT, LOOKUP_FAILED, can_list, list_queue
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from idmx_milter.config.live import LiveConfig
 from idmx_milter.outbound.delivery.ledger import Ledger
 from idmx_milter.outbound.delivery.pacing import Pacing
 from idmx_milter.postfix.queue import retry_now
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.protocol.schedule import JITTER
 
 _BATCH = 60

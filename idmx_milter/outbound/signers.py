@@ -7,10 +7,10 @@ from idmx_milter.discovery.cache import Cache
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring, publication_fault
 from idmx_milter.outbound.unsigned import NO_KEY_FOR, UnsignedLog, no_key
-from idmx_milter.postfix import hosting
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
-from idmx_milter.postfix.threads import ask_tables
+from idmx_milter.postfix.routing import hosting
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId, format_record
 from idmx_milter.protocol.signature import Signer

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from idmx_milter.outbound.message.mail import Mail
 from idmx_milter.outbound.unsigned import no_key
-from idmx_milter.postfix.border import Border
-from idmx_milter.postfix.border_rule import MARK_NAME
-from idmx_milter.postfix.border_watch import BorderWatch
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.snapshot import SnapshotWatcher
-from idmx_milter.postfix.threads import ask_tables
+from idmx_milter.postfix.border.gaps import Border
+from idmx_milter.postfix.border.rule import MARK_NAME
+from idmx_milter.postfix.border.watch import BorderWatch
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
+from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.protocol.domain import Domain, spellings
 from idmx_milter.runtime.caches import LookupCache
 

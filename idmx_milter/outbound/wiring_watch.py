@@ -5,8 +5,8 @@ import logging
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import WILDCARD, Config
 from idmx_milter.postfix import wiring_faults
-from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
-from idmx_milter.postfix.threads import ask_tables
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.settings.threads import ask_tables
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from idmx_milter.postfix.instance import Postfix, PostfixError
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.instance import Postfix, PostfixError
+from idmx_milter.postfix.settings.values import Settings
 
 # Words in the reason for a delay. The second is what a dead policy daemon leaves.
 AT_OUR_TRANSPORT = "[idmx/"

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from prometheus_client import Gauge
 
-from idmx_milter.postfix import border_rule, files, names
-from idmx_milter.postfix.border import Border
-from idmx_milter.postfix.conflicts import conflict_in, lacking_services
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.border import rule as border_rule
+from idmx_milter.postfix.border.gaps import Border
+from idmx_milter.postfix.routing.conflicts import conflict_in, lacking_services
+from idmx_milter.postfix.settings import files, names
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain
 
 WIRING_FAULTS = Gauge("idmx_wiring_fault", "1 while this part of the wiring is wrong", ["part"])

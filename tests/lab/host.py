@@ -8,9 +8,9 @@ from pathlib import Path
 
 import tomlkit
 
-from idmx_milter.postfix.border_watch import read_record
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.border.watch import read_record
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from tests.lab.postfix import PostfixServer
 from tests.lab.process import Daemon
 from tests.lab.waiting import wait_for

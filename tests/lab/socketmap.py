@@ -2,7 +2,7 @@
 
 import socket
 
-from idmx_milter.postfix import names
+from idmx_milter.postfix.settings import names
 from policy_service import netstring
 
 

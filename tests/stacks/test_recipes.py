@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from idmx_milter.postfix import names
+from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.sockets import listening_process
 from tests.lab import wait_for
 from tests.lab.namespace import run

@@ -7,7 +7,7 @@ from idmx_milter.config.load import load_config
 from idmx_milter.discovery import store
 from idmx_milter.inbound.store import sqlite_store
 from idmx_milter.outbound.delivery.pacing import MAX_IN_FLIGHT
-from idmx_milter.postfix import names
+from idmx_milter.postfix.settings import names
 from idmx_milter.runtime.database import open_durable
 from tests.lab import answers, wait_for
 from tools.bench.clients import patience, submit

@@ -16,7 +16,7 @@ from idmx_milter.admin.doctor.finding import (
     warning,
 )
 from idmx_milter.config.load import load_config
-from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.runtime.errors import OperatorError
 
 _ALWAYS: dict[str, Check] = {

@@ -13,10 +13,12 @@ from idmx_milter.admin.doctor.finding import (
     warning,
 )
 from idmx_milter.admin.domains import signing_domains
-from idmx_milter.postfix import border_processes, border_rule, hosting
-from idmx_milter.postfix.border import Border
-from idmx_milter.postfix.border_watch import listing_gap, read_record
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.border import processes as border_processes
+from idmx_milter.postfix.border import rule as border_rule
+from idmx_milter.postfix.border.gaps import Border
+from idmx_milter.postfix.border.watch import listing_gap, read_record
+from idmx_milter.postfix.routing import hosting
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.text import sanitize
 
 _NAMED = 5

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from idmx_milter.admin import accounts
 from idmx_milter.admin.doctor import access
 from idmx_milter.config.model import Config
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.runtime.errors import OperatorError
 
 RUN_SETUP = "run 'postfix-idmx setup'"

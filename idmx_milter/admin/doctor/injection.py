@@ -21,8 +21,8 @@ from idmx_milter.inbound.authserv import authserv_ids
 from idmx_milter.inbound.inject.choice import postfix_problem
 from idmx_milter.inbound.inject.clients import STAND_IN, Client
 from idmx_milter.inbound.inject.entrance import entrance, entrance_problem
-from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.values import RESTRICTION_LISTS, Settings
 
 _DEFERRING = {
     "check_policy_service": "if that service greylists, IDMX mail waits too",

@@ -20,8 +20,8 @@ from idmx_milter.admin.records import key_record
 from idmx_milter.config.model import KeyFile, Signing, SigningTables
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring
-from idmx_milter.postfix.hosting import public_domains
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.routing.hosting import public_domains
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.runtime.errors import OperatorError
 
 _ALL_OF_THEM = "'postfix-idmx key show' lists them all"

@@ -7,11 +7,11 @@ from idmx_milter.admin.publication import fault_text, key_faults
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.keys import Keyring
 from idmx_milter.outbound.message.mail import domain_of
-from idmx_milter.postfix.border import Border
-from idmx_milter.postfix.hosting import hosted
-from idmx_milter.postfix.routing import Obstacle, Ruling, general_ruling, rule_on
-from idmx_milter.postfix.sender_routes import keeps_off_idmx, routes_of
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.border.gaps import Border
+from idmx_milter.postfix.routing.hosting import hosted
+from idmx_milter.postfix.routing.rulings import Obstacle, Ruling, general_ruling, rule_on
+from idmx_milter.postfix.routing.sender_routes import keeps_off_idmx, routes_of
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.runtime.errors import OperatorError

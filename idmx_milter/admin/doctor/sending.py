@@ -17,12 +17,12 @@ from idmx_milter.admin.doctor.finding import (
 )
 from idmx_milter.admin.doctor.senders import ruling_for_all
 from idmx_milter.admin.doctor.ways_in import ways_in
-from idmx_milter.postfix.instance import PostfixError
 from idmx_milter.postfix.queue import can_list, list_queue, retry_now
-from idmx_milter.postfix.routing import Obstacle
-from idmx_milter.postfix.sender_routes import has_sender_tables
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import seconds
+from idmx_milter.postfix.routing.rulings import Obstacle
+from idmx_milter.postfix.routing.sender_routes import has_sender_tables
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.syntax import seconds
 
 
 def _user() -> str:

@@ -18,7 +18,7 @@ from idmx_milter.admin.doctor.finding import (
     or_ok,
 )
 from idmx_milter.discovery import table_file
-from idmx_milter.postfix import names
+from idmx_milter.postfix.settings import names
 from policy_service import netstring
 
 _POLICY_QUESTION = netstring.encode(f"{names.POLICY_MAP} doctor.invalid".encode())

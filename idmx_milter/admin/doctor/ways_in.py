@@ -7,20 +7,22 @@ from dataclasses import dataclass
 
 from idmx_milter.admin.doctor.finding import Finding, Level, Subject, warning
 from idmx_milter.admin.doctor.senders import Senders, general_obstacle
-from idmx_milter.postfix import border_rule, names, restrictions
-from idmx_milter.postfix.hold_reasons import (
+from idmx_milter.postfix.border import rule as border_rule
+from idmx_milter.postfix.direct import restrictions
+from idmx_milter.postfix.direct.hold_reasons import (
     HoldReason,
     calls_our_milter,
     reasons_for,
     submission_services,
     tables_of,
 )
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.rewriting import RewritingTables
-from idmx_milter.postfix.settings import Settings, port_of
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import Service
-from idmx_milter.postfix.vouching import plain_name, vouched
+from idmx_milter.postfix.direct.rewriting import RewritingTables
+from idmx_milter.postfix.direct.vouching import plain_name, vouched
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import Settings, port_of
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.text import sanitize
 

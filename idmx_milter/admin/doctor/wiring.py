@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from idmx_milter.admin.doctor.border import border
 from idmx_milter.admin.doctor.finding import RUN_SETUP, Finding, Subject, error, or_ok, warning
 from idmx_milter.admin.wiring import editor
-from idmx_milter.postfix import names
-from idmx_milter.postfix.names import (
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.names import (
     MAY_NAME_OUR_ROUTES,
     is_our_milter,
     is_our_service,
     is_our_table,
 )
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service, split_list
+from idmx_milter.postfix.settings.syntax import Service, split_list
+from idmx_milter.postfix.settings.values import Settings
 
 
 def wiring(subject: Subject) -> list[Finding]:

@@ -13,8 +13,8 @@ from idmx_milter.config.model import Config
 from idmx_milter.outbound.control import ask_daemon
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.state import Delivery, Recipient, State
-from idmx_milter.postfix.instance import Postfix, PostfixError
 from idmx_milter.postfix.queue import Queued, can_list
+from idmx_milter.postfix.settings.instance import Postfix, PostfixError
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.database import open_read_only
 from idmx_milter.runtime.errors import OperatorError

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from idmx_milter.admin.send.message import TrialMessage
-from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.values import Settings
 
 _SYSLOG_FILES = ("/var/log/mail.log", "/var/log/maillog", "/var/log/mail/mail.log")
 _JOURNAL_TIMEOUT = 5

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from email.utils import formatdate
 
 from idmx_milter.outbound.message.tag import subject_for
-from idmx_milter.postfix.instance import Postfix, PostfixError, find_tool
+from idmx_milter.postfix.settings.instance import Postfix, PostfixError, find_tool
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.text import sanitize
 

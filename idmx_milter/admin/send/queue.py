@@ -4,8 +4,8 @@ import time
 from collections.abc import Collection
 
 from idmx_milter.admin.send.message import TrialMessage
-from idmx_milter.postfix.instance import Postfix, PostfixError
 from idmx_milter.postfix.queue import Queued, list_queue
+from idmx_milter.postfix.settings.instance import Postfix, PostfixError
 
 AT_REST = ("deferred", "hold")
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from idmx_milter.config.model import SigningTables
-from idmx_milter.postfix import border_rule as rule
-from idmx_milter.postfix import names
-from idmx_milter.postfix.hosting import HOSTING_LISTS, written_names
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service, is_table, split_list, table_type
+from idmx_milter.postfix.border import rule
+from idmx_milter.postfix.routing.hosting import HOSTING_LISTS, written_names
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.syntax import Service, is_table, split_list, table_type
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain, typed_domain
 
 ITEM = f"${rule.RULE}"

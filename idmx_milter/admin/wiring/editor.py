@@ -11,10 +11,10 @@ from pathlib import Path
 from idmx_milter.admin.wiring import edits
 from idmx_milter.admin.wiring.edits import Files, SetupRecord
 from idmx_milter.config.model import Config
-from idmx_milter.postfix import files, names
-from idmx_milter.postfix.instance import Postfix, Reload
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.settings import files, names
+from idmx_milter.postfix.settings.instance import Postfix, Reload
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.runtime.errors import OperatorError
 
 # It lives beside main.cf, not in state_dir: root applies it, so no daemon may write it.

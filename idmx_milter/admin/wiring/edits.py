@@ -9,15 +9,16 @@ from idmx_milter.admin.wiring.receiving import KEEPER_PARAMETERS, inbound_servic
 from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services, sender_clones
 from idmx_milter.config.model import Config
 from idmx_milter.discovery.table_file import RESTART_ENTRY
-from idmx_milter.postfix import border_rule, names
-from idmx_milter.postfix.names import (
+from idmx_milter.postfix.border import rule as border_rule
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.names import (
     MAY_NAME_OUR_ROUTES,
     is_our_milter,
     is_our_service,
     is_our_table,
 )
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service, reference_to, referenced_name, split_list
+from idmx_milter.postfix.settings.syntax import Service, reference_to, referenced_name, split_list
+from idmx_milter.postfix.settings.values import Settings
 
 # IDMX's floor of 25 MiB, with room for trace headers and the queue file's own records.
 MESSAGE_SIZE_LIMIT = 27 * 1024 * 1024

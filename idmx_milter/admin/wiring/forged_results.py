@@ -12,9 +12,10 @@ from collections.abc import Mapping, Sequence
 from idmx_milter.admin.wiring.port_25 import refuses_strangers
 from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.authserv import authserv_ids
-from idmx_milter.postfix import border_rule, names
-from idmx_milter.postfix.settings import Settings, port_of
-from idmx_milter.postfix.syntax import Service, reference_to
+from idmx_milter.postfix.border import rule as border_rule
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.syntax import Service, reference_to
+from idmx_milter.postfix.settings.values import Settings, port_of
 
 TABLE = "idmx_forged_results"
 _COPY = f"{names.INBOUND_SMTPD}-"

@@ -4,9 +4,10 @@ import ipaddress
 from collections.abc import Sequence
 
 from idmx_milter.inbound.inject.clients import is_internal
-from idmx_milter.postfix import border_rule, names
-from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings, port_of
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.border import rule as border_rule
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import RESTRICTION_LISTS, Settings, port_of
 
 
 def refuses_strangers(smtpd: Settings) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from idmx_milter.admin.wiring.port_25 import public_listeners, smtpd_of
 from idmx_milter.inbound.inject.choice import LEAST_SIZE_LIMIT
-from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import Settings
 
 _KEEPER = (
     f"{{ unix:{names.KEEPER_SOCKET}, protocol=6, default_action=accept,"

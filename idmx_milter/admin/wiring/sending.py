@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from idmx_milter.postfix import names
-from idmx_milter.postfix.sender_routes import applied_already, needing_clones
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.routing.sender_routes import applied_already, needing_clones
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import Settings
 
 TRANSPORT_PARAMETERS = {
     "idmx_destination_recipient_limit": "1000",

@@ -7,9 +7,9 @@ from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.inbound.inject.sendmail import SendmailInjector, sendmail_problem
 from idmx_milter.inbound.inject.sessions import Sessions
 from idmx_milter.inbound.inject.smtpd import SmtpdInjector
-from idmx_milter.postfix import names
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR
 
 # Of message_size_limit, this is left for trace headers and the queue file's own records.

@@ -10,9 +10,9 @@ from typing import Any
 
 from idmx_milter.inbound.request import Address
 from idmx_milter.net import resolver
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.networks import Networks
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.networks import Networks
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import LookupCache
 

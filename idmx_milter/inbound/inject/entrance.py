@@ -1,9 +1,9 @@
 """The Postfix services by which the bridge enters, as master.cf has them."""
 
-from idmx_milter.postfix import names
-from idmx_milter.postfix.border_rule import MARK
-from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings
-from idmx_milter.postfix.syntax import Service, is_table
+from idmx_milter.postfix.border.rule import MARK
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.syntax import Service, is_table
+from idmx_milter.postfix.settings.values import RESTRICTION_LISTS, Settings
 
 _FILTERS = ("content_filter", "smtpd_proxy_filter", "smtpd_milter_maps")
 _MAY_ASK = ("reject_plaintext_session", "check_policy_service")

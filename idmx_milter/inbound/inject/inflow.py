@@ -2,7 +2,7 @@
 
 import asyncio
 
-from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession
+from idmx_milter.postfix.smtp.client import Reply, SmtpError, SmtpSession
 from idmx_milter.runtime.spool import CHUNK, Spool
 
 # An upload that misses either of these loses its session, and is spooled to its end.

@@ -7,7 +7,7 @@ from typing import Protocol
 from idmx_milter.inbound.inject.inflow import Inflow
 from idmx_milter.inbound.refusal import Code
 from idmx_milter.inbound.request import Address
-from idmx_milter.postfix.smtp_client import Reply
+from idmx_milter.postfix.smtp.client import Reply
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.results import Status

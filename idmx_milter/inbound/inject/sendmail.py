@@ -9,10 +9,10 @@ from pathlib import Path
 
 from idmx_milter.inbound.inject.injection import Arrival, Unavailable
 from idmx_milter.inbound.inject.smtpd import SmtpdInjector
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.names import is_our_milter
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.smtp_client import CONTENT_TIMEOUT, Reply
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.names import is_our_milter
+from idmx_milter.postfix.settings.values import Settings
+from idmx_milter.postfix.smtp.client import CONTENT_TIMEOUT, Reply
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.trace import TraceStyle
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from idmx_milter.inbound.inject.clients import Client
 from idmx_milter.inbound.inject.entrance import entrance, minds_tls
-from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession, wait_for_turn
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.values import Settings
+from idmx_milter.postfix.smtp.client import Reply, SmtpError, SmtpSession, wait_for_turn
 
 MAX_SESSIONS = 40
 MAX_WAIT = 30

@@ -9,10 +9,10 @@ from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.inbound.inject.sessions import ClientSession, Sessions
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.inbound.request import source_of
-from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.smtp_client import PIPELINE_DEPTH, Reply, SmtpError
-from idmx_milter.postfix.syntax import seconds
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.syntax import seconds
+from idmx_milter.postfix.settings.values import Settings
+from idmx_milter.postfix.smtp.client import PIPELINE_DEPTH, Reply, SmtpError
 from idmx_milter.protocol.trace import TraceStyle
 
 _CUT_SHORT = Reply(451, ("4.7.0 The session ended over another recipient",))

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from idmx_milter.outbound.message.mail import Address, Mail
-from idmx_milter.postfix import names
-from idmx_milter.postfix.conflicts import fallback_asks_us
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.routing_cache import PostfixRouting
-from idmx_milter.postfix.sender_routes import fallback_filter
-from idmx_milter.postfix.smtp_client import Reply, SmtpError, SmtpSession, wait_for_turn
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.routing.cache import PostfixRouting
+from idmx_milter.postfix.routing.conflicts import fallback_asks_us
+from idmx_milter.postfix.routing.sender_routes import fallback_filter
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
+from idmx_milter.postfix.smtp.client import Reply, SmtpError, SmtpSession, wait_for_turn
 from idmx_milter.protocol.text import sanitize
 
 _MAX_SESSIONS = 20

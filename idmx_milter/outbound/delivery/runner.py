@@ -18,7 +18,7 @@ from idmx_milter.outbound.delivery.situation import Situation, Situations
 from idmx_milter.outbound.delivery.state import Recipient, State
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.signers import CannotSign
-from idmx_milter.postfix.smtp_client import SmtpError
+from idmx_milter.postfix.smtp.client import SmtpError
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.text import sanitize
 

@@ -13,10 +13,10 @@ from idmx_milter.outbound.message.content import MAX_HEAD
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.signers import CannotSign, Signers
 from idmx_milter.outbound.trust import Trust
-from idmx_milter.postfix.conflicts import REQUIRE_TLS_FIELD
-from idmx_milter.postfix.routing_cache import PostfixRouting
-from idmx_milter.postfix.sender_routes import keeps_off_idmx
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.routing.cache import PostfixRouting
+from idmx_milter.postfix.routing.conflicts import REQUIRE_TLS_FIELD
+from idmx_milter.postfix.routing.sender_routes import keeps_off_idmx
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import typed_domain
 from idmx_milter.protocol.signature import Signer
 from idmx_milter.protocol.text import sanitize

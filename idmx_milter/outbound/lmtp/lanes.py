@@ -9,9 +9,9 @@ from pathlib import Path
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
 from idmx_milter.discovery.table import RoutesTable
-from idmx_milter.postfix import names
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.database import Database
 

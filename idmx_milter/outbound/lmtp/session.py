@@ -22,9 +22,9 @@ from idmx_milter.outbound.lmtp.parser import (
 )
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.mail import Address, Mail
-from idmx_milter.postfix import names
-from idmx_milter.postfix.conflicts import fallback_asks_us
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.routing.conflicts import fallback_asks_us
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.text import sanitize
 

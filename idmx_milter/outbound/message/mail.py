@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.identity import Identity, identify, identify_at_milter
 from idmx_milter.outbound.message.trace import Trace, read_trace
-from idmx_milter.postfix import names
-from idmx_milter.postfix.header_checks import keeps_received
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.direct.header_checks import keeps_received
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain, typed_domain
 from idmx_milter.protocol.mailbox import Mailbox
 

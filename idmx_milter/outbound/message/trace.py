@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from idmx_milter.postfix import names
+from idmx_milter.postfix.settings import names
 from idmx_milter.protocol.response import parse_date
 
 # Postfix starts a line with "by", and allows no space or parenthesis in a HELO name.

@@ -6,10 +6,10 @@ import sqlite3
 from collections.abc import Callable, Iterable
 
 from idmx_milter.outbound.message.mail import domain_of
-from idmx_milter.postfix.address_tables import forwards_of
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.threads import ask_tables
+from idmx_milter.postfix.routing.address_tables import forwards_of
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
 

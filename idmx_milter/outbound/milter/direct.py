@@ -14,9 +14,9 @@ from idmx_milter.outbound.delivery.state import Recipient, State
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.milter.ports import Port, PortChecks
 from idmx_milter.outbound.milter.submission import SmtpPath, Submission, Target
-from idmx_milter.postfix import names
-from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
-from idmx_milter.postfix.threads import ask_tables
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.text import sanitize

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from idmx_milter.postfix.header_checks import Disclosure, disclosure
-from idmx_milter.postfix.hold_reasons import reasons_for, submission_services, tables_of
-from idmx_milter.postfix.rewriting import RewritingTables
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.table_results import Stamps, files_of, stamps_of
-from idmx_milter.postfix.threads import ask_tables
-from idmx_milter.postfix.vouching import vouched
+from idmx_milter.postfix.direct.header_checks import Disclosure, disclosure
+from idmx_milter.postfix.direct.hold_reasons import reasons_for, submission_services, tables_of
+from idmx_milter.postfix.direct.rewriting import RewritingTables
+from idmx_milter.postfix.direct.table_results import Stamps, files_of, stamps_of
+from idmx_milter.postfix.direct.vouching import vouched
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.runtime.caches import LookupCache
 
 _RECHECK = 10  # an earlier milter can change without any file of Postfix changing

@@ -14,8 +14,8 @@ from idmx_milter.outbound.counts import Counts, MailPath
 from idmx_milter.outbound.message.mail import domain_of
 from idmx_milter.outbound.milter.submission import Submission
 from idmx_milter.outbound.milter.triage import Triage
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.caches import SingleFlight, TtlCache

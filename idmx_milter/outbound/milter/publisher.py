@@ -5,7 +5,7 @@ from idmx_milter.outbound.delivery.pacing import Pacing
 from idmx_milter.outbound.milter.ports import PortChecks
 from idmx_milter.outbound.milter.prefetch import RoutePrefetch
 from idmx_milter.outbound.milter.triage import MilterSnapshot
-from idmx_milter.postfix.snapshot import SnapshotWatcher
+from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 
 
 class SnapshotPublisher:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from email.utils import formatdate
 
 from idmx_milter.outbound.message.content import MessageContent
-from idmx_milter.postfix.header_checks import Disclosure
+from idmx_milter.postfix.direct.header_checks import Disclosure
 from idmx_milter.protocol.domain import Domain
 
 # Postfix neither rewrites such an address nor fails to remove it.

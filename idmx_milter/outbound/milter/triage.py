@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.message.mail import Address
 from idmx_milter.outbound.milter.submission import Submission, Target
-from idmx_milter.postfix import names
-from idmx_milter.postfix.address_tables import has_aliases
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.routing.address_tables import has_aliases
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.capabilities import RECIPIENTS_FLOOR
 from idmx_milter.protocol.domain import Domain
 

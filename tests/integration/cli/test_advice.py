@@ -8,7 +8,7 @@ import pytest
 from idmx_milter.admin import accounts
 from idmx_milter.admin.doctor.finding import Subject, completed
 from idmx_milter.config.load import load_config
-from idmx_milter.postfix.instance import Postfix
+from idmx_milter.postfix.settings.instance import Postfix
 from tests.lab.namespace import run
 
 

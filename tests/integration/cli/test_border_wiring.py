@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from idmx_milter.postfix.border import Border
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.border.gaps import Border
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from tests.lab import OUTSIDE
 from tests.lab.scene import FALLBACK, MILTER, Scene
 

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.networks import Networks
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.networks import Networks
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from tests.lab.scene import MILTER, Scene
 
 

@@ -2,8 +2,8 @@ import pytest
 
 from idmx_milter.admin.wiring import editor
 from idmx_milter.config.load import load_config
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.syntax import split_list
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.syntax import split_list
 from tests.lab.examples import NAMES, Example
 
 

@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from idmx_milter.postfix import names
+from idmx_milter.postfix.settings import names
 from tests.lab import wait_for
 from tests.lab.process import Daemon
 from tests.lab.scene import Scene

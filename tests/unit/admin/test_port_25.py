@@ -4,8 +4,8 @@ import pytest
 
 from idmx_milter.admin.wiring.port_25 import public_listeners
 from idmx_milter.admin.wiring.receiving import LEAST_SIZE_LIMIT, inbound_services
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import Settings
 
 CLOSED = "-o smtpd_client_restrictions=permit_mynetworks,reject"
 

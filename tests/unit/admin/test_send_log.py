@@ -2,7 +2,7 @@
 
 from idmx_milter.admin.send.log import LogTrail
 from idmx_milter.admin.send.message import TrialMessage
-from idmx_milter.postfix.settings import Settings
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.mailbox import Mailbox
 
 MESSAGE = TrialMessage(Mailbox.parse("alice@a.test"), Mailbox.parse("bob@b.test"))

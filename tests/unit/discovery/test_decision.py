@@ -8,8 +8,8 @@ from idmx_milter.config.load import parse_config
 from idmx_milter.discovery.decision import Announcement, Choice, decide
 from idmx_milter.discovery.endpoint import Advertisement, Endpoint
 from idmx_milter.net.https import Peer
-from idmx_milter.postfix.routing import Obstacle, Ruling
-from idmx_milter.postfix.tls_policy import TlsDemand
+from idmx_milter.postfix.routing.rulings import Obstacle, Ruling
+from idmx_milter.postfix.routing.tls_policy import TlsDemand
 
 SECURE = TlsDemand("secure", ("nexthop", "dot-nexthop"), dnssec_suffices=True)
 CONFIG = parse_config('[outbound]\nallow_networks = ["198.51.100.0/24"]', Path("config.toml"))

@@ -1,8 +1,8 @@
 import pytest
 
 from idmx_milter.inbound.inject.entrance import minds_tls
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import Settings
 
 PLAIN = {
     "smtpd_tls_security_level": "may",

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from idmx_milter.postfix.smtp_link import SmtpError, SmtpLink
+from idmx_milter.postfix.smtp.link import SmtpError, SmtpLink
 
 
 def replies(pieces, count, hang_up=False):

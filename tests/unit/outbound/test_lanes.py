@@ -1,5 +1,5 @@
 from idmx_milter.outbound.lmtp.lanes import LaneSweeper, make_lanes
-from idmx_milter.postfix import names
+from idmx_milter.postfix.settings import names
 
 
 def test_long_names_fit_a_socket_address_and_stay_apart():

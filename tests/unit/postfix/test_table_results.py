@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.table_results import action_of, results_of
+from idmx_milter.postfix.direct.table_results import action_of, results_of
+from idmx_milter.postfix.settings.instance import Postfix
 
 
 def actions(table):

@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from idmx_milter.postfix.threads import ask_tables
+from idmx_milter.postfix.settings.threads import ask_tables
 
 
 def test_tables_that_hang_leave_the_other_threads_free():

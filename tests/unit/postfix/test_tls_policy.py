@@ -1,7 +1,7 @@
 import pytest
 
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.tls_policy import demand_of
+from idmx_milter.postfix.routing.tls_policy import demand_of
+from idmx_milter.postfix.settings.values import Settings
 
 DEFAULTS = {
     "smtp_tls_verify_cert_match": "hostname",

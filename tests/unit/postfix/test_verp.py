@@ -1,6 +1,6 @@
 import pytest
 
-from idmx_milter.postfix.verp import unexpanded
+from idmx_milter.postfix.routing.verp import unexpanded
 
 
 @pytest.mark.parametrize(

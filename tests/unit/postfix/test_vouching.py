@@ -1,7 +1,7 @@
 import pytest
 
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.vouching import plain_name, vouched
+from idmx_milter.postfix.direct.vouching import plain_name, vouched
+from idmx_milter.postfix.settings.values import Settings
 
 SETTINGS = Settings({"queue_directory": "/var/spool/postfix", "spam": "inet:rspamd:9900"}, ())
 

@@ -4,13 +4,13 @@ import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from idmx_milter.postfix import names
-from idmx_milter.postfix.conflicts import conflict_in, routes_do_harm
-from idmx_milter.postfix.domain_lists import first_hits, listed_in, with_parents
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.sender_routes import SENDS_NO_MAIL, routes_of
-from idmx_milter.postfix.snapshot import DOMAIN_LISTS, PostfixSnapshot
-from idmx_milter.postfix.tls_policy import TlsDemand, demand_of
+from idmx_milter.postfix.routing.conflicts import conflict_in, routes_do_harm
+from idmx_milter.postfix.routing.domain_lists import first_hits, listed_in, with_parents
+from idmx_milter.postfix.routing.sender_routes import SENDS_NO_MAIL, routes_of
+from idmx_milter.postfix.routing.tls_policy import TlsDemand, demand_of
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import DOMAIN_LISTS, PostfixSnapshot
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.text import sanitize
 

@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Iterator
 
-from idmx_milter.postfix import names
-from idmx_milter.postfix.names import DELIVERY_STEPS, MAY_NAME_OUR_ROUTES, is_our_table
-from idmx_milter.postfix.sender_routes import (
+from idmx_milter.postfix.routing.sender_routes import (
     fallback_filter,
     has_sender_tables,
     needing_clones,
     route_without_tables,
 )
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.snapshot import DOMAIN_LISTS, PostfixSnapshot
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.names import DELIVERY_STEPS, MAY_NAME_OUR_ROUTES, is_our_table
+from idmx_milter.postfix.settings.snapshot import DOMAIN_LISTS, PostfixSnapshot
+from idmx_milter.postfix.settings.values import Settings
 
 REQUIRE_TLS_FIELD = "Require-TLS-ESMTP"
 _RUN_SETUP = "; run 'postfix-idmx setup'"

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from idmx_milter.postfix.instance import Postfix
 from idmx_milter.postfix.queue import list_queue
+from idmx_milter.postfix.settings.instance import Postfix
 
 # So many hand-backs in a row are followed. Without a limit, a busy sender would never be clear.
 _GENERATIONS = 3

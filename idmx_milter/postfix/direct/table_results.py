@@ -4,8 +4,8 @@ import functools
 import re
 from pathlib import Path
 
-from idmx_milter.postfix.instance import Postfix, PostfixError
-from idmx_milter.postfix.syntax import members, split_list, table_type, unbrace
+from idmx_milter.postfix.settings.instance import Postfix, PostfixError
+from idmx_milter.postfix.settings.syntax import members, split_list, table_type, unbrace
 
 _PATTERN = r"[!\s]*([^\w\s\\!])(?:\\.|(?!\{0})[^\\])*\{0}[A-Za-z]*"
 # As regexp_table(5) and cidr_table(5) have them. A regexp rule may have a second, negated pattern.

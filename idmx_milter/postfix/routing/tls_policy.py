@@ -6,8 +6,8 @@ demand is the way in which the endpoint's name was found.
 
 from dataclasses import dataclass
 
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import split_list, unbrace
+from idmx_milter.postfix.settings.syntax import split_list, unbrace
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain, is_within
 
 # With `dane`, whoever can forge an unsigned SVCB record can forge that domain's MX too.

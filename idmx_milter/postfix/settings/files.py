@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from idmx_milter.postfix.settings import port_of
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import port_of
 
 # A logical line goes on over indented lines, whatever comments and empty lines lie between.
 _LOGICAL_LINE = re.compile(r"(?ma)^[^\s#].*(?:(?:\n[^\S\n]*(?:#.*)?)*?\n[^\S\n]+[^\s#].*)*\n?")

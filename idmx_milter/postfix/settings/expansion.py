@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.settings.syntax import Service
 
 _REFERENCE = re.compile(r"\$\$|(\$(?:[{(]\s*)?)(\w+)")
 

@@ -7,15 +7,22 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from idmx_milter.postfix import names, restrictions
-from idmx_milter.postfix.border_rule import is_return_port
-from idmx_milter.postfix.header_checks import LOGGING, SEEN, checks_of, cleanup_of, other_actions
-from idmx_milter.postfix.milter_powers import hidden_power
-from idmx_milter.postfix.names import is_our_milter
-from idmx_milter.postfix.settings import Settings, port_of
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import Service
-from idmx_milter.postfix.vouching import address_of, plain_name
+from idmx_milter.postfix.border.rule import is_return_port
+from idmx_milter.postfix.direct import restrictions
+from idmx_milter.postfix.direct.header_checks import (
+    LOGGING,
+    SEEN,
+    checks_of,
+    cleanup_of,
+    other_actions,
+)
+from idmx_milter.postfix.direct.milter_powers import hidden_power
+from idmx_milter.postfix.direct.vouching import address_of, plain_name
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.names import is_our_milter
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import Settings, port_of
 
 _SMTPD_FEATURES = (
     "content_filter",

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from idmx_milter.postfix.header_checks import cleanup_of
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import Service
+from idmx_milter.postfix.direct.header_checks import cleanup_of
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.syntax import Service
 from idmx_milter.protocol.domain import is_within
 from idmx_milter.protocol.mailbox import Mailbox
 

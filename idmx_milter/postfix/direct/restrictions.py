@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from idmx_milter.postfix.border_rule import TRUSTED
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.settings import RESTRICTION_LISTS, Settings
-from idmx_milter.postfix.syntax import is_table, split_list
-from idmx_milter.postfix.table_results import action_of, results_of
-from idmx_milter.postfix.vouching import address_of
+from idmx_milter.postfix.border.rule import TRUSTED
+from idmx_milter.postfix.direct.table_results import action_of, results_of
+from idmx_milter.postfix.direct.vouching import address_of
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.syntax import is_table, split_list
+from idmx_milter.postfix.settings.values import RESTRICTION_LISTS, Settings
 
 # After these a milter gets no message, or gets it with their work done. See access(5).
 _SEEN_ACTION = re.compile(

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from idmx_milter.postfix import files
-from idmx_milter.postfix.expansion import values_by_service
-from idmx_milter.postfix.names import HOOKS
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service, without_proxy
+from idmx_milter.postfix.settings import files
+from idmx_milter.postfix.settings.expansion import values_by_service
+from idmx_milter.postfix.settings.names import HOOKS
+from idmx_milter.postfix.settings.syntax import Service, without_proxy
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.errors import OperatorError
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from idmx_milter.postfix import names
-from idmx_milter.postfix.address_tables import find_addresses
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import Service
-from idmx_milter.postfix.tls_policy import demand_of
+from idmx_milter.postfix.routing.address_tables import find_addresses
+from idmx_milter.postfix.routing.tls_policy import demand_of
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.values import Settings
 
 # Each table, and the parameter that holds its key for the null sender.
 SENDER_TABLES = {

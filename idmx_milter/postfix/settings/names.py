@@ -3,7 +3,7 @@
 import re
 import zlib
 
-from idmx_milter.postfix.syntax import Service, reference_to
+from idmx_milter.postfix.settings.syntax import Service, reference_to
 
 MILTER_SOCKET = "idmx/milter"
 POLICY_SOCKET = "idmx/policy"

@@ -7,11 +7,11 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from idmx_milter.postfix import border_processes
-from idmx_milter.postfix.border import RUN_SETUP, Border, Gap
-from idmx_milter.postfix.border_backlog import Backlog, list_messages
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.border import processes as border_processes
+from idmx_milter.postfix.border.backlog import Backlog, list_messages
+from idmx_milter.postfix.border.gaps import RUN_SETUP, Border, Gap
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain, spellings
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from idmx_milter.postfix.syntax import Service, split_list
+from idmx_milter.postfix.settings.syntax import Service, split_list
 
 RESTRICTION_LISTS = tuple(
     f"smtpd_{stage}_restrictions"

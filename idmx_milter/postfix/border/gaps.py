@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from idmx_milter.postfix import border_rule as rule
-from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import split_list, table_type, unbrace
+from idmx_milter.postfix.border import rule
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.syntax import split_list, table_type, unbrace
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain, spellings
 from idmx_milter.protocol.text import sanitize
 

@@ -4,11 +4,11 @@ import enum
 import functools
 from collections.abc import Iterable
 
-from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import Service, without_proxy
-from idmx_milter.postfix.table_results import action_of, results_of
+from idmx_milter.postfix.direct.table_results import action_of, results_of
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.syntax import Service, without_proxy
+from idmx_milter.postfix.settings.values import Settings
 
 LOGGING = frozenset(["DUNNO", "OK", "INFO", "WARN"])
 # After these a milter gets no message, or gets it with their work done. See header_checks(5).

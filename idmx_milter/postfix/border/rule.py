@@ -7,9 +7,9 @@ It stands in smtpd_data_restrictions and nowhere else: Postfix skips every earli
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from idmx_milter.postfix import names
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import Service, referenced_name, split_list, table_type
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.syntax import Service, referenced_name, split_list, table_type
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain, spellings
 
 MARK_NAME = "X-IDMX-Outside"

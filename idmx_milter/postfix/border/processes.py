@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from idmx_milter.postfix.border import Gap
-from idmx_milter.postfix.border_rule import is_return_port
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.border.gaps import Gap
+from idmx_milter.postfix.border.rule import is_return_port
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.sockets import listening_process
 
 _TICKS = os.sysconf("SC_CLK_TCK")

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.syntax import is_table, table_type, with_files_read, without_proxy
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.syntax import is_table, table_type, with_files_read, without_proxy
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain, spellings, typed_domain
 
 HOSTING_LISTS = ("mydestination", "virtual_alias_domains", "virtual_mailbox_domains")

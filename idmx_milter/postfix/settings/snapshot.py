@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from idmx_milter.postfix import names
-from idmx_milter.postfix.instance import Postfix
-from idmx_milter.postfix.names import is_our_table
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import is_table, members
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.names import is_our_table
+from idmx_milter.postfix.settings.syntax import is_table, members
+from idmx_milter.postfix.settings.values import Settings
 
 DOMAIN_LISTS = (
     "mydestination",

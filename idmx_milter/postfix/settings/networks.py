@@ -5,8 +5,8 @@ import ipaddress
 import logging
 from collections.abc import Callable
 
-from idmx_milter.postfix.instance import PostfixError
-from idmx_milter.postfix.syntax import is_table, with_files_read
+from idmx_milter.postfix.settings.instance import PostfixError
+from idmx_milter.postfix.settings.syntax import is_table, with_files_read
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from email.utils import getaddresses
 
-from idmx_milter.postfix.domain_lists import listed_in
-from idmx_milter.postfix.snapshot import PostfixSnapshot
+from idmx_milter.postfix.routing.domain_lists import listed_in
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.mailbox import unquote
 

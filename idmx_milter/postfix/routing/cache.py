@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from idmx_milter.config.live import LiveConfig
-from idmx_milter.postfix.routing import Ruling, rule_on
-from idmx_milter.postfix.sender_routes import (
+from idmx_milter.postfix.routing.rulings import Ruling, rule_on
+from idmx_milter.postfix.routing.sender_routes import (
     SmtpRoute,
     has_sender_tables,
     route_without_tables,
     routes_of,
 )
-from idmx_milter.postfix.snapshot import PostfixSnapshot
-from idmx_milter.postfix.threads import ask_tables
-from idmx_milter.postfix.verp import unexpanded
+from idmx_milter.postfix.routing.verp import unexpanded
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import BatchCache
 

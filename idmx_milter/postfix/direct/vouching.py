@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from idmx_milter.postfix.settings import Settings
-from idmx_milter.postfix.syntax import referenced_name, split_list, unbrace
+from idmx_milter.postfix.settings.syntax import referenced_name, split_list, unbrace
+from idmx_milter.postfix.settings.values import Settings
 
 
 def vouched(entries: Iterable[str], settings: Settings) -> frozenset[str]:

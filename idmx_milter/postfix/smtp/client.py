@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from idmx_milter.postfix.smtp_link import Reply, SmtpError, SmtpLink
+from idmx_milter.postfix.smtp.link import Reply, SmtpError, SmtpLink
 
 __all__ = [
     "CONTENT_TIMEOUT",

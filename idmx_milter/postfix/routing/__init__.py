@@ -1,0 +1,1 @@
+"""Where Postfix would send mail without us."""

@@ -1,0 +1,1 @@
+"""An SMTP client for Postfix's own smtpd."""

@@ -83,4 +83,4 @@ class Answers:
         holds = partial(schema.holds_route, ledger)
         if route is None:
             return holds(domain)
-        return route.lingers(now, holds, partial(schema.risks_double, ledger))
+        return route.lingers(now, holds, partial(schema.has_committed, ledger))

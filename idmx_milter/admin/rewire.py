@@ -1,21 +1,11 @@
-"""Brings the wiring up to date after an upgrade or a new key, if `setup` made it."""
-
-import time
+"""Brings the wiring up to date after an upgrade, if `setup` made it."""
 
 from idmx_milter.admin import undo
+from idmx_milter.admin.border import close_border
 from idmx_milter.admin.layout import make_directories
 from idmx_milter.admin.wiring import editor
-from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.model import Config
-from idmx_milter.postfix.border import rule as border_rule
-from idmx_milter.postfix.border.gaps import Border
-from idmx_milter.postfix.border.watch import read_record
-from idmx_milter.postfix.settings import names
-from idmx_milter.postfix.settings.instance import Postfix, PostfixError
-from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
-from idmx_milter.postfix.sockets import listening_process
-
-_MILTER_WAIT = 3
+from idmx_milter.postfix.settings.instance import Postfix
 
 
 def renew(config: Config, dry_run: bool) -> None:
@@ -36,45 +26,8 @@ def renew(config: Config, dry_run: bool) -> None:
             outcome = editor.apply(postfix, plan.current, wanted, plan.record)
             print(f"\nPostfix is wired{outcome.value}.")
     if config.signing:
-        report_gaps(postfix)
-
-
-def cover_domains(config: Config) -> None:
-    """Has Postfix mark strangers who use a new signing domain, and changes nothing else."""
-    postfix = Postfix(config.postfix_dir)
-    if not _wired_by_setup(postfix):
-        print(f"\nIf you wire Postfix by hand, name each domain in {border_rule.DOMAINS}.")
-        return
-    plan = editor.plan(postfix, config)
-    if border_rule.DOMAINS not in plan.current.main:
-        return  # it does not send yet
-    changed = {border_rule.DOMAINS: plan.wired.main[border_rule.DOMAINS]}
-    wanted = Files({**plan.current.main, **changed}, plan.current.services)
-    if editor.difference(plan.current, wanted):
-        outcome = editor.apply(postfix, plan.current, wanted, editor.read_record(postfix))
-        print(f"\nPostfix is wired{outcome.value}.")
-        _await_milter(config, PostfixSnapshot(postfix))
-
-
-def report_gaps(postfix: Postfix) -> None:
-    try:
-        gaps = Border(PostfixSnapshot(postfix)).gaps
-    except PostfixError as error:
-        print(f"\nNothing is signed until Postfix's header checks can be read: {error}")
-        return
-    for gap in gaps:
-        print(
-            f"\nNothing is signed, so all mail goes by SMTP: {gap.cause}.\nTo mend: {gap.remedy}."
-        )
+        close_border(config, postfix)
 
 
 def _wired_by_setup(postfix: Postfix) -> bool:
     return (postfix.config_dir / editor.RECORD_FILE).exists()
-
-
-def _await_milter(config: Config, snapshot: PostfixSnapshot) -> None:
-    """Mail that is queued before the milter has seen the change goes by SMTP."""
-    if listening_process(snapshot.settings.queue_directory / names.LMTP_SOCKET):
-        deadline = time.monotonic() + _MILTER_WAIT
-        while not read_record(config.outbound_dir, snapshot) and time.monotonic() < deadline:
-            time.sleep(0.05)

@@ -17,7 +17,7 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
-from idmx_milter.admin import rewire
+from idmx_milter.admin.border import cover_domains
 from idmx_milter.admin.config_edit import template, with_signing, write_config
 from idmx_milter.admin.domains import SigningDomains, signing_domains
 from idmx_milter.admin.keys import create_key, create_missing_keys
@@ -166,7 +166,7 @@ def _new(path: Path, domain: Domain | None, selector: str | None) -> None:
     if added and domain == WILDCARD:
         print("\nNow run 'postfix-idmx setup', or mail from the hosted domains goes by SMTP.")
     else:
-        rewire.cover_domains(config)
+        cover_domains(config)
     _tell_milter(config)
 
 

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from idmx_milter.admin import certificate, rewire, systemd, undo
+from idmx_milter.admin.border import close_border
 from idmx_milter.admin.config_edit import template, write_config
 from idmx_milter.admin.domains import keyless_advice
 from idmx_milter.admin.keys import create_missing_keys
@@ -118,7 +119,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif not arguments.no_wiring:
         print("Postfix is wired already; nothing changed.")
     if config.signing and not arguments.no_wiring:
-        rewire.report_gaps(postfix)
+        close_border(config, postfix)
     if config.signing and (keyless := keyless_advice(config, PostfixSnapshot(postfix))):
         print(f"\nNote: {keyless}.")
     print_records(config)

@@ -47,6 +47,9 @@ def read_inbound(table: Table) -> Inbound:
         trusted_proxies=table.get("trusted_proxies", values.list_of(values.network), ()),
         abuse_contact=table.get("abuse_contact", _mailto, None),
         pin_max_age=table.get("pin_max_age", _pin_age, RECOMMENDED_PIN_AGE),
+        trust=frozenset(table.get("trust", values.list_of(values.domain_or_parent), ())),
+        block=frozenset(table.get("block", values.list_of(values.domain_or_parent), ())),
+        trust_skips=frozenset(table.get("trust_skips", values.list_of(values.text), ())),
         limits=_limits(table),
     )
     table.finish()

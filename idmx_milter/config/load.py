@@ -110,6 +110,7 @@ def _outbound(table: Table, testing: Table) -> Outbound:
         direct=table.get("direct", values.choice("auto", "off"), "auto") == "auto",
         direct_despite=frozenset(table.get("direct_despite", values.list_of(values.text), ())),
         override_relayhost=table.get("override_relayhost", values.boolean, False),
+        strangers=table.get("strangers", values.list_of(values.network), ()),
         allow_networks=table.get("allow_networks", values.list_of(values.network), ()),
         ca_file=table.get("ca_file", table.path, None),
         schedule=Schedule(

@@ -115,6 +115,7 @@ class Outbound:
     direct: bool
     direct_despite: frozenset[str]  # milters, tables and policy services, as Postfix names them
     override_relayhost: bool
+    strangers: tuple[Network, ...]  # in mynetworks, but passing outside mail on
     allow_networks: tuple[Network, ...]
     ca_file: Path | None
     schedule: Schedule
@@ -150,6 +151,10 @@ class Inbound:
     trusted_proxies: tuple[Network, ...]
     abuse_contact: str | None
     pin_max_age: int
+    # Signing domains. One with a leading dot stands for its subdomains.
+    trust: frozenset[str]
+    block: frozenset[str]
+    trust_skips: frozenset[str]  # policy services, as Postfix names them
     limits: Limits
 
     def trusts(self, peer: IPv4Address | IPv6Address) -> bool:

@@ -63,6 +63,14 @@ def domain(value: object) -> Domain:
     return typed_domain(name)
 
 
+def domain_or_parent(value: object) -> str:
+    """`.example.net` and `*.example.net` stand for its subdomains, and keep the dot."""
+    name = text(value)
+    if name.startswith((".", "*.")):
+        return f".{typed_domain(name.partition('.')[2])}"
+    return typed_domain(name)
+
+
 def signing_name(value: object) -> Domain:
     return WILDCARD if text(value) == WILDCARD else domain(value)
 

@@ -49,7 +49,7 @@ class Decision:
     announcement: Announcement
     peers: tuple[Peer, ...] = ()
     release_after: float | None = None
-    settles_doubt: bool = False  # although the choice is POSTFIX
+    by_accident: bool = False  # although the choice is POSTFIX
 
 
 def decide(
@@ -68,7 +68,7 @@ def decide(
         return refuse(Choice.POSTFIX, "it is in inbound.domains, so its mail comes here", 0)
     if ruling.obstacle in _ROUTE_LINGERS:
         refusal = refuse(Choice.POSTFIX, ruling.reason, _ROUTE_LINGERS[ruling.obstacle])
-        return replace(refusal, settles_doubt=ruling.obstacle.is_unintended)
+        return replace(refusal, by_accident=ruling.obstacle.is_unintended)
     if ruling.obstacle is Obstacle.RELAY:
         return refuse(Choice.RELAYED, ruling.reason)
     if not endpoints:

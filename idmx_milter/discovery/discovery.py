@@ -180,7 +180,7 @@ class Discovery:
             wait = 0  # Postfix's tables could not be read; ask again soon
         refresh_at = now + min(max(wait, outbound.schedule.first_retry), IDLE_REFRESH)
         release_at = None
-        if decision.release_after == 0 and not decision.settles_doubt:
+        if decision.release_after == 0 and not decision.by_accident:
             release_at = store.AT_ONCE
         elif decision.release_after is not None:
             release_at = min(now + decision.release_after, (old and old.release_at) or float("inf"))

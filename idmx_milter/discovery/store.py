@@ -71,12 +71,12 @@ class Route:
         self,
         now: float,
         has_unfinished: Callable[[Domain], bool],
-        risks_double: Callable[[Domain], bool],
+        has_committed: Callable[[Domain], bool],
     ) -> bool:
         """Whether deliveries keep the domain routed although the route has ended."""
         if self.release_at is None or now < self.release_at:
             return has_unfinished(self.domain)
-        return self.release_at != AT_ONCE and risks_double(self.domain)
+        return self.release_at != AT_ONCE and has_committed(self.domain)
 
 
 def read_pins(connection: sqlite3.Connection, now: float) -> list[Pin]:

@@ -39,7 +39,7 @@ class Upkeep:
         database: RecoveringDatabase,
         table: RoutesTable,
         has_unfinished: Callable[[Domain], bool],
-        risks_double: Callable[[Domain], bool],
+        has_committed: Callable[[Domain], bool],
     ) -> None:
         self._config = config
         self._watcher = watcher
@@ -49,7 +49,7 @@ class Upkeep:
         self._database = database
         self._table = table
         self._has_unfinished = has_unfinished
-        self._risks_double = risks_double
+        self._has_committed = has_committed
         self._reviewed: tuple[PostfixSnapshot, Config] | None = None
         self._refreshing: dict[Domain, asyncio.Task[None]] = {}
         self._named_at = 0.0
@@ -143,7 +143,7 @@ class Upkeep:
         if not self._routes(f"{ended} LIMIT 1"):
             return
         async with self._table.lock:
-            now, holds = time.time(), (self._has_unfinished, self._risks_double)
+            now, holds = time.time(), (self._has_unfinished, self._has_committed)
             if free := [r.domain for r in self._routes(ended) if not r.lingers(now, *holds)]:
                 await self._update("listed = 0", [], free)
                 await self._table.remove(free)

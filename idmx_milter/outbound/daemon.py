@@ -5,10 +5,8 @@ import contextlib
 import fcntl
 import logging
 import socket
-import sqlite3
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from functools import partial
 
 from idmx_milter.config.live import LiveConfig
@@ -20,22 +18,13 @@ from idmx_milter.discovery.capabilities import CapabilityStore
 from idmx_milter.discovery.discovery import Discovery
 from idmx_milter.discovery.explanation import Explainer
 from idmx_milter.discovery.finder import Finder
-from idmx_milter.discovery.table import RoutesTable
+from idmx_milter.discovery.parts import DiscoveryParts
 from idmx_milter.discovery.table_keeper import TableKeeper
 from idmx_milter.discovery.upkeep import Upkeep
 from idmx_milter.net.https import Https
 from idmx_milter.outbound import counts
 from idmx_milter.outbound.control import serve_control
-from idmx_milter.outbound.counts import Counts
-from idmx_milter.outbound.delivery import schema
-from idmx_milter.outbound.delivery.dispatcher import Dispatcher
-from idmx_milter.outbound.delivery.fallback import Fallback
-from idmx_milter.outbound.delivery.ledger import Ledger
-from idmx_milter.outbound.delivery.pacing import Pacing
-from idmx_milter.outbound.delivery.post import Poster
-from idmx_milter.outbound.delivery.runner import Runner
-from idmx_milter.outbound.delivery.situation import Situations
-from idmx_milter.outbound.faults import LocalFaults
+from idmx_milter.outbound.engine import Engine
 from idmx_milter.outbound.lmtp.lanes import TableWithLanes, make_lanes
 from idmx_milter.outbound.lmtp.session import LmtpSession
 from idmx_milter.outbound.milter.aliases import AliasPrefetch
@@ -44,8 +33,6 @@ from idmx_milter.outbound.milter.direct import DirectDelivery
 from idmx_milter.outbound.milter.ports import PortChecks
 from idmx_milter.outbound.milter.prefetch import RoutePrefetch
 from idmx_milter.outbound.milter.publisher import SnapshotPublisher
-from idmx_milter.outbound.queue_sync import QueueSync
-from idmx_milter.outbound.retries import RetryScheduler
 from idmx_milter.outbound.signers import Signers, load_signers
 from idmx_milter.outbound.trust import Trust
 from idmx_milter.outbound.wiring_watch import WiringWatch
@@ -62,20 +49,6 @@ from idmx_milter.runtime.recovery import RecoveringDatabase
 log = logging.getLogger(__name__)
 
 DRAIN_TIMEOUT = 20
-
-
-@dataclass(frozen=True)
-class DiscoveryParts:
-    """What `discover` needs too, when no daemon runs."""
-
-    routing: PostfixRouting
-    database: RecoveringDatabase
-    cache: Cache
-    table: RoutesTable
-    https: Https
-    capabilities: CapabilityStore
-    discovery: Discovery
-    explainer: Explainer
 
 
 @contextlib.asynccontextmanager
@@ -118,37 +91,24 @@ class _Sender:
     def __init__(
         self, daemon: Daemon, live: LiveConfig, watcher: SnapshotWatcher, parts: DiscoveryParts
     ) -> None:
-        config, discovery, pacing, ports = live.current, parts.discovery, Pacing(), PortChecks()
+        config, discovery, ports = live.current, parts.discovery, PortChecks()
         self._daemon, self._live, self._watcher, self._parts = daemon, live, watcher, parts
         self._signers = signers = Signers(load_signers(config), parts.cache, watcher)
-        self._database = RecoveringDatabase(schema.ledger_path(config), schema.MIGRATIONS)
-        self._ledger = ledger = Ledger(self._database)
-        self._counts = Counts(ledger.add_counts)
-        self._faults = LocalFaults([self._database, parts.database])
-        self._trust = Trust(config.outbound_dir, watcher)
-        self._fallback = Fallback(watcher, parts.routing)
-        runner = Runner(
-            ledger,
-            Situations(live, watcher, parts.routing, discovery, signers, self._trust),
-            Poster(live, ledger, parts.https, parts.capabilities, pacing, signers),
-            self._fallback,
-            self._counts,
-        )
-        self._dispatcher = dispatcher = Dispatcher(runner, self._faults)
+        self._trust = Trust(live, watcher)
+        self._engine = engine = Engine(live, watcher, parts, signers, self._trust, lambda: True)
+        self._counts, self._faults, self._fallback = engine.counts, engine.faults, engine.fallback
+        self._dispatcher = dispatcher = engine.dispatcher
+        ledger, pacing = engine.ledger, engine.pacing
         self._prefetch = RoutePrefetch(live, watcher, discovery, self._counts)
         self._publisher = SnapshotPublisher(live, watcher, self._prefetch, ports, pacing)
         direct = DirectDelivery(live, watcher, ports, dispatcher, pacing, discovery.routed_since)
         aliases = AliasPrefetch(self._prefetch.look_up_soon)
         self._milter = Milter(self._publisher.latest, self._prefetch, aliases, direct, self._counts)
-        self._retries = RetryScheduler(live, ledger, pacing, watcher)
-        self._queue_sync = QueueSync(
-            live, ledger, watcher, self._retries, self._faults, discovery.has_route
-        )
         self._upkeep = Upkeep(
             *(live, watcher, parts.routing, discovery),
             *(parts.capabilities, parts.database, parts.table),
             lambda domain: dispatcher.is_delivering_to(domain) or ledger.holds_route(domain),
-            ledger.risks_double,
+            ledger.has_committed,
         )
         self._table_keeper = TableKeeper(config, watcher, parts.database, parts.table)
         self._milter_failed = False
@@ -173,10 +133,7 @@ class _Sender:
         await asyncio.sleep(0.1)  # for the last results to reach Postfix
         fallback.close()
         receipts.close()
-        with contextlib.suppress(sqlite3.Error):  # Postfix has heard these results
-            await self._ledger.flush()
-            await self._counts.flush()
-        await self._database.close()
+        await self._engine.close()
         return int(self._milter_failed)
 
     def _socket(self, name: str) -> socket.socket:
@@ -215,13 +172,8 @@ class _Sender:
         chores.every(0.5, "refreshing routes", upkeep.refresh)
         chores.every(0.5, "outbound.only", upkeep.look_up_named)
         chores.every(0.5, "the routes table", upkeep.reconcile)
-        chores.every(0.2, "retries", self._retries.wake_due)
-        chores.every(0.5, "reading the queue", self._queue_sync.survey)
-        chores.every(1, "the ledger", self._watch_ledger)
         chores.every(1, "discovery's files", self._watch_discovery)
-        chores.every(0.2, "saving results", self._ledger.flush)
-        chores.every(0.1, "slow deliveries", self._dispatcher.release_overdue)
-        chores.every(1, "the counts", self._counts.flush)
+        self._engine.start_chores(chores)
         chores.every(1, "the wiring", WiringWatch(self._live, self._watcher).check)
         chores.every(15, "counting routes", self._count_routes)
         return chores
@@ -230,12 +182,6 @@ class _Sender:
         await self._table_keeper.watch()
         # Postfix has deferred any mail that it met meanwhile.
         self._faults.last_at = max(self._faults.last_at, self._table_keeper.mended_at)
-
-    async def _watch_ledger(self) -> None:
-        generation = self._database.generation
-        await self._database.watch()
-        if self._database.generation != generation:
-            self._faults.last_at = time.time()  # queued mail has lost what would have woken it
 
     async def _watch_discovery(self) -> None:
         await self._parts.database.watch()

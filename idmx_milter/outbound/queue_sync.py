@@ -12,12 +12,10 @@ from idmx_milter.outbound.delivery import events
 from idmx_milter.outbound.delivery.ledger import Ledger, Summary
 from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.lmtp.session import TOKEN
-from idmx_milter.outbound.message.mail import domain_of
 from idmx_milter.outbound.retries import RetryScheduler
 from idmx_milter.postfix.queue import AT_OUR_TRANSPORT, LOOKUP_FAILED, can_list, list_queue
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
-from idmx_milter.protocol.domain import Domain
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +42,12 @@ class QueueSync:
         watcher: SnapshotWatcher,
         retries: RetryScheduler,
         faults: LocalFaults,
-        has_route: Callable[[Domain], bool],
     ) -> None:
         self._config = config
         self._ledger = ledger
         self._watcher = watcher
         self._retries = retries
         self._faults = faults
-        self._has_route = has_route
         self._missing: set[int] = set()
         self._surveyed_at = 0.0
         self._purged_at = 0.0
@@ -61,7 +57,7 @@ class QueueSync:
         """One round of a chore: finds queue IDs, deleted mail, and mail that a crash deferred."""
         now, postfix = time.time(), self._watcher.snapshot
         schedule = self._config.current.outbound.schedule
-        troubled_at = max(self._faults.last_at, postfix.policy_changed_at())
+        troubled_at = self._faults.last_at
         # Soon after trouble, and then ever less often.
         if 0 < now - self._surveyed_at < min(schedule.first_retry, self._surveyed_at - troubled_at):
             return
@@ -106,9 +102,7 @@ class QueueSync:
         # Nothing else would wake these: their entries were lost, or never made.
         stranded = listing.interrupted | (listing.deferred & set(unknown.values()))
         stranded |= {  # a damaged routes table fails the lookup for any domain
-            queue_id
-            for queue_id, address in listing.unresolved
-            if troubled or ((domain := domain_of(address)) and self._has_route(domain))
+            queue_id for queue_id, address in listing.unresolved if troubled
         }
         self._found_stranded = bool(stranded)
         await self._retries.retry(stranded)

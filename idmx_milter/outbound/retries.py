@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.outbound.delivery.ledger import Ledger
@@ -19,12 +19,18 @@ _ASK_AGAIN = 2
 
 class RetryScheduler:
     def __init__(
-        self, config: LiveConfig, ledger: Ledger, pacing: Pacing, watcher: SnapshotWatcher
+        self,
+        config: LiveConfig,
+        ledger: Ledger,
+        pacing: Pacing,
+        watcher: SnapshotWatcher,
+        routes_are_served: Callable[[], bool],
     ) -> None:
         self._config = config
         self._ledger = ledger
         self._pacing = pacing
         self._watcher = watcher
+        self._routes_are_served = routes_are_served
         self._last_round = math.inf  # the clock may have been set back before the start, too
 
     async def wake_due(self) -> None:
@@ -51,7 +57,7 @@ class RetryScheduler:
         if not (wanted := list(set(queue_ids) - {""})):
             return
         postfix = await self._watcher.current()
-        if postfix.deferred_transports:
+        if postfix.deferred_transports or not self._routes_are_served():
             return  # `postqueue -i` would send the mail that the operator has paused
 
         def retry_each(share: list[str]) -> None:

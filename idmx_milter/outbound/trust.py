@@ -7,8 +7,8 @@ covers the sender, and was in force when the message came.
 import asyncio
 import re
 import time
-from pathlib import Path
 
+from idmx_milter.config.live import LiveConfig
 from idmx_milter.outbound.message.mail import Mail
 from idmx_milter.outbound.unsigned import no_key
 from idmx_milter.postfix.border.gaps import Border
@@ -37,10 +37,10 @@ _OUTSIDE = "a stranger, who did not log in, used this sender address"
 
 
 class Trust:
-    def __init__(self, directory: Path, watcher: SnapshotWatcher) -> None:
+    def __init__(self, config: LiveConfig, watcher: SnapshotWatcher) -> None:
         """Blocks, so that the backlog is known before the first message comes."""
         self._watcher = watcher
-        self._watch = BorderWatch(directory, watcher.snapshot)
+        self._watch = BorderWatch(config.current.outbound_dir, watcher.snapshot)
         self._looked_at, self._missed_edits = time.monotonic(), False
         self._turn = asyncio.Lock()
         self._no_listing_until = 0.0

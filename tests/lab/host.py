@@ -8,12 +8,9 @@ from pathlib import Path
 
 import tomlkit
 
-from idmx_milter.postfix.border.watch import read_record
-from idmx_milter.postfix.settings.instance import Postfix
-from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from tests.lab.border import wait_for_border
 from tests.lab.postfix import PostfixServer
 from tests.lab.process import Daemon
-from tests.lab.waiting import wait_for
 
 COMMAND = (str(Path(sys.executable).with_name("postfix-idmx")),)
 
@@ -116,13 +113,7 @@ class Host(PostfixServer):
 
     def wait_for_border(self):
         """After Postfix's files have changed: until the milter takes new mail for marked."""
-        snapshot = PostfixSnapshot(Postfix(self.config_dir))
-
-        def closed():
-            record = read_record(self.state_dir / "outbound", snapshot)
-            return record and not record.backlog
-
-        wait_for(closed, "the border to close")
+        wait_for_border(self)
 
     def start(self, setup=True):
         self.publish_records(self.cli("setup").stdout if setup and self.daemons else "")

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from idmx_milter.config.model import SigningTables
+from idmx_milter.config.model import Config
 from idmx_milter.postfix.border import rule
 from idmx_milter.postfix.routing.hosting import HOSTING_LISTS, written_names
 from idmx_milter.postfix.settings import names
@@ -31,9 +31,10 @@ def with_border(
     main: Mapping[str, str],
     services: Sequence[Service],
     settings: Settings,
-    signing: SigningTables,
+    config: Config,
 ) -> tuple[dict[str, str], list[Service]]:
     """The parameters to set, and all services. A list where the rule does not fit is left."""
+    signing = config.signing
     wired = [_with_rule(service, settings) for service in services]
     parameters, hosting = _hosting_tables(main, settings, several=bool(signing.wildcard))
     parameters |= {

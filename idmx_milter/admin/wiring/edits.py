@@ -77,7 +77,7 @@ def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files
         main |= parameters | KEEPER_PARAMETERS | {"smtpd_milter_maps": maps}
         services += bridges
     if config.signing:
-        parameters, services = border.with_border(main, services, settings, config.signing)
+        parameters, services = border.with_border(main, services, settings, config)
         main |= parameters
         if not settings.service(lister := settings["showq_service_name"]):
             services.append(Service.parse(f"{lister} unix n - n - - showq"))

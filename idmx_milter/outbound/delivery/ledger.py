@@ -131,8 +131,11 @@ class Ledger:
     def holds_route(self, domain: Domain) -> bool:
         return schema.holds_route(self._database.reader, domain)
 
-    def risks_double(self, domain: Domain) -> bool:
-        return schema.risks_double(self._database.reader, domain)
+    def held_domains(self) -> set[Domain]:
+        return schema.held_domains(self._database.reader)
+
+    def has_committed(self, domain: Domain) -> bool:
+        return schema.has_committed(self._database.reader, domain)
 
     def unfinished(self) -> list[Summary]:
         return self._summaries("wake_at IS NOT NULL")

@@ -59,7 +59,7 @@ class Facts:
 
     schedule: Schedule
     rerouted: str | None = None  # the operator has a route that only Postfix itself can take
-    settles_doubt: bool = False  # `rerouted` is by accident, and waits for a request in doubt
+    by_accident: bool = False  # nobody chose `rerouted`, so committed mail goes on by IDMX
     relayed: str | None = None  # the operator has a route that the fallback takes too
     smtp_preferred: str | None = None  # by the rollout or DNS, or since we cannot sign or connect
     uncarried: Mapping[str, str] = field(default_factory=dict)  # addresses that IDMX cannot express
@@ -107,7 +107,8 @@ def _action(delivery: Delivery, name: str, facts: Facts, now: float) -> Action:
     history, in_doubt = recipient.history, delivery.in_doubt_at(name) is not None
     if recipient.final:
         return Wait()
-    if facts.rerouted and not (in_doubt and facts.settles_doubt):
+    committed = delivery.is_committed(name)
+    if facts.rerouted and not (committed and facts.by_accident):
         return Wait(f"leaving it to Postfix: {facts.rerouted}")
     if recipient.state is State.TO_SMTP:
         return HandOver(_reason_for_smtp(recipient))
@@ -122,7 +123,6 @@ def _action(delivery: Delivery, name: str, facts: Facts, now: float) -> Action:
             return GiveUp()
         case Step.FALL_BACK:
             return HandOver(f"IDMX failed throughout the fallback window: {recipient.text}")
-    committed = in_doubt or (history is not None and not history.may_fall_back)
     reason = facts.relayed or facts.uncarried.get(name)
     if not committed:
         reason = reason or facts.smtp_preferred

@@ -77,11 +77,16 @@ def holds_route(connection: sqlite3.Connection, domain: Domain) -> bool:
     return connection.execute(query, [domain]).fetchone() is not None
 
 
-def risks_double(connection: sqlite3.Connection, domain: Domain) -> bool:
-    """Whether Postfix, left to itself, would send something that may have arrived."""
+def held_domains(connection: sqlite3.Connection) -> set[Domain]:
+    rows = connection.execute("SELECT DISTINCT domain FROM deliveries WHERE holds_route")
+    return {row[0] for row in rows}
+
+
+def has_committed(connection: sqlite3.Connection, domain: Domain) -> bool:
+    """Whether Postfix, left to itself, could double a message or bypass the receiver's answer."""
     rows = connection.execute("SELECT * FROM deliveries WHERE domain = ? AND holds_route", [domain])
     return any(
-        delivery.may_have_arrived(name) and not recipient.finished
+        delivery.is_committed(name) or (recipient.final and not recipient.finished)
         for delivery in map(decode, rows)
         for name, recipient in delivery.recipients.items()
     )

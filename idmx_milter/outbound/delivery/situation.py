@@ -68,7 +68,7 @@ class Situations:
         facts = Facts(
             outbound.schedule,
             rerouted=reason if decision.choice is Choice.POSTFIX else None,
-            settles_doubt=decision.settles_doubt,
+            by_accident=decision.by_accident,
             relayed=relayed,
             smtp_preferred=preferred or None,
             uncarried={

@@ -85,6 +85,14 @@ class Delivery(NamedTuple):
     def head_of(self, key: str) -> bytes:
         return self.requests[key].own_head or self.head or b""
 
+    def is_committed(self, name: str) -> bool:
+        """Whether SMTP could double the message, or bypass what the receiver has answered."""
+        recipient = self.recipients[name]
+        if recipient.state is not State.PENDING:
+            return False
+        answered = recipient.history is not None and not recipient.history.may_fall_back
+        return answered or self.in_doubt_at(name) is not None
+
     def may_have_arrived(self, name: str) -> bool:
         taken = self.recipients[name].state in (State.ACCEPTED, State.HANDED_OVER)
         return taken or self.in_doubt_at(name) is not None

@@ -29,7 +29,7 @@ def test_a_clock_that_went_back_also_wakes_what_is_not_saved_yet(tmp_path):
     async def run():
         ledger = Ledger(Database(tmp_path / "ledger", schema.MIGRATIONS))
         ledger.save_soon(Entry(1, delivery._replace(recipients={"bob@example.net": put_off})))
-        await Scheduler(config, ledger, Pacing(), None).wake_due()
+        await Scheduler(config, ledger, Pacing(), None, lambda: True).wake_due()
 
     asyncio.run(run())
     assert woken == [delivery.queue_id]

@@ -91,8 +91,6 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     config, proposal = _configuration(arguments.config.absolute(), arguments.receive)
     postfix = Postfix(config.postfix_dir)
-    if config.signing and "lmdb" not in postfix.run("postconf", "-m").split():
-        raise OperatorError("Postfix cannot read LMDB tables; install the package postfix-lmdb")
     plan = editor.plan(postfix, config)
     wanted = plan.current if arguments.no_wiring else undo.sparing_fallback(postfix, plan)
     changes = editor.difference(plan.current, wanted)

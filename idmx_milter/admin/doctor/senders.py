@@ -12,6 +12,7 @@ from idmx_milter.postfix.routing.hosting import hosted
 from idmx_milter.postfix.routing.rulings import Obstacle, Ruling, general_ruling, rule_on
 from idmx_milter.postfix.routing.sender_routes import keeps_off_idmx, routes_of
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.wiring_faults import sending_faults
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.runtime.errors import OperatorError
@@ -19,10 +20,14 @@ from idmx_milter.runtime.errors import OperatorError
 _ANY_DOMAIN = Domain("doctor.invalid")
 
 
+def routes_fault(snapshot: PostfixSnapshot) -> str | None:
+    return sending_faults(snapshot, ())["routes"]
+
+
 def ruling_for_all(config: Config, snapshot: PostfixSnapshot) -> Ruling | None:
     """What in Postfix's routing keeps every domain off IDMX, if anything does."""
-    if snapshot.routing.items("transport_maps") == snapshot.own_transport_maps:
-        return Ruling(Obstacle.ROUTE, "transport_maps lacks our table")
+    if fault := routes_fault(snapshot):
+        return Ruling(Obstacle.ROUTE, fault)
     override = config.outbound.override_relayhost
     ruling = rule_on([_ANY_DOMAIN], snapshot, override)[_ANY_DOMAIN]
     general = ruling.obstacle in (Obstacle.DOUBT, Obstacle.ROUTE)
@@ -82,11 +87,9 @@ class Senders:
         """For each sender, given with the domain that signs for it."""
         snapshot, domains = self._snapshot, list(senders.values())
         faults = self._key_faults(domains)
-        covered, routes = Border(snapshot).covered(domains), routes_of(list(senders), snapshot)
+        routes = routes_of(list(senders), snapshot)
 
         def obstacle(sender: str) -> str | None:
-            if sender and senders[sender] not in covered:
-                return f"idmx_domains in main.cf lacks {senders[sender]}"
             if keeps_off_idmx(routes[sender], snapshot, self._config.outbound.override_relayhost):
                 return f"a sender-dependent table routes it to {routes[sender]}"
             return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from idmx_milter.admin import accounts
 from idmx_milter.admin.doctor.finding import Finding, Subject, as_account, error, or_ok, warning
-from idmx_milter.discovery import store, table_file
+from idmx_milter.discovery import store
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.runtime.recovery import damage_in, note_path
 
@@ -15,7 +15,7 @@ _FULL, _NEARLY_FULL = _MIB, 100 * _MIB
 
 def state(subject: Subject) -> list[Finding]:
     faults = as_account(accounts.SENDER, _state_faults, subject)
-    return or_ok(faults, "the ledger and the routes are sound, and their disk has room")
+    return or_ok(faults, "the databases are sound, and their disk has room")
 
 
 def _state_faults(subject: Subject) -> Iterator[Finding]:
@@ -38,7 +38,7 @@ def _state_faults(subject: Subject) -> Iterator[Finding]:
                 f"{path} is damaged: {damage}",
                 "restart the milter, which replaces the file and keeps the old one",
             )
-    for path in (*databases, table_file.routes_file(config)):
+    for path in databases:
         if (note := note_path(config.outbound_dir / path.name)).exists():
             yield warning(
                 note.read_text().strip(),

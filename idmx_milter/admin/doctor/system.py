@@ -17,16 +17,13 @@ from idmx_milter.admin.doctor.finding import (
     ok,
     or_ok,
 )
-from idmx_milter.discovery import table_file
 from idmx_milter.postfix.settings import names
-from policy_service import netstring
 
-_POLICY_QUESTION = netstring.encode(f"{names.POLICY_MAP} doctor.invalid".encode())
 # Each socket, its daemon, what to say to it and how its answer starts.
 _SOCKETS = (
     (names.MILTER_SOCKET, "milter", b"\0\0\0\x0dO\0\0\0\x06\0\0\x01\xff\0\x1f\xff\xff", b"\0\0"),
     (names.lane(0), "milter", b"", b"220 "),
-    (names.POLICY_SOCKET, "policy", _POLICY_QUESTION, b"9:NOTFOUND"),
+    (names.POLICY_SOCKET, "policy", b"", b""),
 )
 
 
@@ -35,8 +32,6 @@ def postfix_runs(subject: Subject) -> Iterator[Finding]:
         yield ok(f"Postfix {subject.settings['mail_version']} is running")
     else:
         yield error("Postfix is not running", "start it")
-    if subject.config.signing and "lmdb" not in subject.postfix.run("postconf", "-m").split():
-        yield error("Postfix cannot read LMDB tables", "install the package postfix-lmdb")
 
 
 def permissions(subject: Subject) -> list[Finding]:
@@ -58,12 +53,6 @@ def _permission_faults(subject: Subject) -> Iterator[Finding]:
             yield error(
                 f"{directory.path} should be mode {directory.mode:o}, owned by {owner}", RUN_SETUP
             )
-    if config.signing:
-        table = table_file.routes_file(config)
-        try:
-            table_file.read(subject.postfix, table)
-        except table_file.DamagedTable as damage:
-            yield error(f"{table} is damaged, which stops all mail: {damage}", RUN_SETUP)
     for key in config.signing.key_files:
         if key.path.exists() and key.path.stat().st_mode & stat.S_IRWXO:
             yield error(
@@ -92,7 +81,7 @@ def _socket_faults(subject: Subject) -> Iterator[Finding]:
             try:
                 link.connect(str(subject.settings.queue_directory / path))
                 link.sendall(question)
-                answer = link.recv(200)
+                answer = link.recv(200) if expected else b""
             except PermissionError:
                 yield error(
                     f"Postfix may not open {path}", f"{RUN_SETUP}, then restart the {daemon}"

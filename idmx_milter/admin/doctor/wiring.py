@@ -5,14 +5,11 @@ from collections.abc import Iterator
 
 from idmx_milter.admin.doctor.border import border
 from idmx_milter.admin.doctor.finding import RUN_SETUP, Finding, Subject, error, or_ok, warning
+from idmx_milter.admin.doctor.senders import routes_fault
 from idmx_milter.admin.wiring import editor
 from idmx_milter.postfix.settings import names
-from idmx_milter.postfix.settings.names import (
-    MAY_NAME_OUR_ROUTES,
-    is_our_milter,
-    is_our_service,
-    is_our_table,
-)
+from idmx_milter.postfix.settings.names import is_our_milter, is_our_service
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.syntax import Service, split_list
 from idmx_milter.postfix.settings.values import Settings
 
@@ -22,7 +19,7 @@ def wiring(subject: Subject) -> list[Finding]:
     expected = editor.settings_of(subject.postfix, plan.current, plan.wired)
     findings = list(_services(subject.settings, expected))
     if subject.config.signing:
-        findings += [*_transport_maps(subject), *_milters(subject.settings)]
+        findings += [*_routes(subject), *_milters(subject.settings)]
         findings += _transport_parameters(subject.settings, expected)
         findings += border(subject)
     elif plan.was_sending:
@@ -45,22 +42,9 @@ def _services(actual: Settings, expected: Settings) -> Iterator[Finding]:
             yield error(f"{wanted.name} has the wrong value for {', '.join(differing)}", RUN_SETUP)
 
 
-def _transport_maps(subject: Subject) -> Iterator[Finding]:
-    settings = subject.settings
-    tables = settings.items("transport_maps")
-    if not any(is_our_table(table) and subject.config.routes_table in table for table in tables):
-        yield error(f"transport_maps lacks {subject.config.routes_table}", RUN_SETUP)
-    elif not is_our_table(tables[-1]):
-        yield error(
-            f"{tables[-1]} follows our entry in transport_maps, so our routes override it",
-            RUN_SETUP,
-        )
-    for name, value in settings.parameters.items():
-        if name not in MAY_NAME_OUR_ROUTES and is_our_table(value):
-            yield error(f"{name} includes the IDMX routes", RUN_SETUP)
-    own = [table for table in tables if not is_our_table(table)]
-    if own and not settings["address_verify_transport_maps"]:
-        yield warning("address verification does not see your transport_maps", RUN_SETUP)
+def _routes(subject: Subject) -> Iterator[Finding]:
+    if fault := routes_fault(PostfixSnapshot(subject.postfix)):
+        yield error(fault, RUN_SETUP)
 
 
 def _milters(settings: Settings) -> Iterator[Finding]:

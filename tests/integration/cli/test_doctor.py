@@ -83,7 +83,6 @@ def test_it_reports_every_problem_at_once(lab, host):
         maximal_queue_lifetime="1h",
         message_size_limit="10240000",
         relayhost="[relay.test]",
-        relay_domains="$transport_maps",
         smtpd_client_restrictions="reject_plaintext_session",
     )
     host.postconf("-M", "submission/inet=submission inet n - y - - smtpd -o smtpd_milters=inet:x:1")
@@ -98,7 +97,6 @@ def test_it_reports_every_problem_at_once(lab, host):
     for expected in (
         "error wiring: master.cf lacks the service idmx-cleanup",
         "error wiring: idmx has the wrong value for lmtp_line_length_limit",
-        "error wiring: relay_domains includes the IDMX routes",
         "error wiring: non_smtpd_milters lacks our milter",
         "warning wiring: smtpd_milters of the service submission/inet lacks our milter",
         "queue/idmx should be mode 2750",

@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import socket
 from collections.abc import Iterable
 
 from idmx_milter.config.model import Network
@@ -9,6 +10,13 @@ from idmx_milter.net import resolver
 
 MAX_PER_VERSION = 4
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_INTERNAL = tuple(
+    ipaddress.ip_network(network)
+    for network in (
+        *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16"),
+        *("172.16.0.0/12", "192.168.0.0/16", "::/127", "fc00::/7", "fe80::/9"),
+    )
+)
 
 
 async def address_records(host: str) -> tuple[list[str], float]:
@@ -33,3 +41,19 @@ def may_connect(address: str, allowed: Iterable[Network]) -> bool:
     if isinstance(ip, ipaddress.IPv6Address) and (ip.is_site_local or ip.sixtofour):
         public = False
     return public or any(ip in network for network in allowed)
+
+
+def is_internal(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    """Whether the internet never sees it. A host that has no other is behind NAT."""
+    return any(address in network for network in _INTERNAL)
+
+
+def source_towards(address: str) -> str | None:
+    """The local address that the kernel would use, if it has a route. Nothing is sent."""
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 9))
+            return str(probe.getsockname()[0])
+    except OSError:
+        return None

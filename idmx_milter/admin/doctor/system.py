@@ -22,7 +22,7 @@ from idmx_milter.postfix.settings import names
 # Each socket, its daemon, what to say to it and how its answer starts.
 _SOCKETS = (
     (names.MILTER_SOCKET, "milter", b"\0\0\0\x0dO\0\0\0\x06\0\0\x01\xff\0\x1f\xff\xff", b"\0\0"),
-    (names.lane(0), "milter", b"", b"220 "),
+    (names.LMTP_SOCKET, "milter", b"", b"220 "),
     (names.POLICY_SOCKET, "policy", b"", b""),
 )
 

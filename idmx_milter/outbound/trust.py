@@ -7,9 +7,10 @@ covers the sender, and was in force when the message came.
 import asyncio
 import re
 import time
+from collections.abc import Sequence
 
 from idmx_milter.config.live import LiveConfig
-from idmx_milter.outbound.message.mail import Mail
+from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.unsigned import no_key
 from idmx_milter.postfix.border.gaps import Border
 from idmx_milter.postfix.border.rule import MARK_NAME
@@ -46,7 +47,9 @@ class Trust:
         self._no_listing_until = 0.0
         self._coverage: LookupCache[tuple[Border, Domain], bool] = LookupCache(_look_up)
 
-    async def objection(self, mail: Mail, trusted_before: bool) -> str | None:
+    async def objection(
+        self, mail: Mail, trusted_before: bool, recipients: Sequence[Address] = ()
+    ) -> str | None:
         """Why the message is not ours to sign, if it is not."""
         fields = mail.content.fields()
         if any(map(_MARK.match, fields)):

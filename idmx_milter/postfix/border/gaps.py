@@ -20,6 +20,11 @@ class Gap:
     remedy: str = RUN_SETUP
 
 
+def find_gaps(snapshot: PostfixSnapshot, strangers: Collection[object]) -> list[Gap]:
+    """Blocks, and raises PostfixError if a table cannot be asked."""
+    return Border(snapshot).gaps
+
+
 class Border:
     """Building one blocks, and raises PostfixError if a table cannot be asked."""
 

@@ -3,7 +3,7 @@
 import json
 import math
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,14 +82,27 @@ def held_domains(connection: sqlite3.Connection) -> set[Domain]:
     return {row[0] for row in rows}
 
 
+def committed(connection: sqlite3.Connection) -> Iterator[tuple[Domain, str]]:
+    """Recipients for whom Postfix, left to itself, could double a message or bypass an answer."""
+    return _committed_in(connection.execute("SELECT * FROM deliveries WHERE holds_route"))
+
+
 def has_committed(connection: sqlite3.Connection, domain: Domain) -> bool:
-    """Whether Postfix, left to itself, could double a message or bypass the receiver's answer."""
     rows = connection.execute("SELECT * FROM deliveries WHERE domain = ? AND holds_route", [domain])
-    return any(
-        delivery.is_committed(name) or (recipient.final and not recipient.finished)
-        for delivery in map(decode, rows)
-        for name, recipient in delivery.recipients.items()
-    )
+    return any(_committed_in(rows))
+
+
+def _committed_in(rows: Iterable[sqlite3.Row]) -> Iterator[tuple[Domain, str]]:
+    for delivery in map(decode, rows):
+        for name, recipient in delivery.recipients.items():
+            if delivery.is_committed(name) or (recipient.final and not recipient.finished):
+                yield delivery.domain, name
+
+
+def waiting(connection: sqlite3.Connection, queue_ids: Container[str]) -> Iterator[Delivery]:
+    """The unfinished deliveries of these messages."""
+    rows = connection.execute("SELECT * FROM deliveries WHERE wake_at IS NOT NULL")
+    return (decode(row) for row in rows if row["queue_id"] in queue_ids)
 
 
 def unfinished(

@@ -28,7 +28,7 @@ deb: $(DEB_WHEELS)/requirements.txt
 define on_machine
 	@tools/scripts/install-packages $(DEB_TEST_PACKAGES)
 	@nice tools/scripts/make-root $1 $(ROOTS)/$1-machine systemd-sysv,dbus,iproute2
-	@tests/deb/download $(ROOTS)/$1-machine install postfix postfix-lmdb python3-milter procps certbot
+	@tests/deb/download $(ROOTS)/$1-machine install postfix postfix-lmdb python3-milter python3-spf procps certbot
 	nice tools/scripts/in-lab env DEB_ROOT=$(ROOTS)/$1-machine $(BIN)/pytest -v -x $2 $(TESTS)
 endef
 
@@ -48,10 +48,10 @@ build/released/dist: make/deb.mk | .venv/installed
 	@$(MAKE) -C $(@D) --no-print-directory --assume-old=.venv/installed BIN=$(abspath $(BIN)) deb \
 		|| { rm -rf $@; exit 1; }
 
-# Debian's own pymilter is recent enough, so it is a dependency and is not bundled.
+# Debian's own pymilter and pyspf are recent enough, so they are dependencies and are not bundled.
 $(DEB_WHEELS)/requirements.txt: requirements.lock | .venv/installed
 	@echo "Fetching the locked libraries into $(DEB_WHEELS)"
 	@rm -rf $(DEB_WHEELS) && mkdir -p $(DEB_WHEELS)
-	@grep -v '^pymilter==' $< >$@.new
+	@grep -vE '^(pymilter|pyspf)==' $< >$@.new
 	@$(BIN)/pip download -q --no-deps --only-binary=:all: -r $@.new -d $(DEB_WHEELS)
 	@mv $@.new $@

@@ -1,1 +1,1 @@
-"""The socketmap daemon that answers the transport lookups of Postfix."""
+"""The daemon that answers the transport lookups of Postfix's queue manager."""

@@ -1,95 +1,98 @@
-"""The socketmap server."""
+"""The `policy` process. Another may be started beside it, and takes over without a gap."""
 
 import asyncio
+import functools
 import logging
-import os
-from typing import cast
+import time
+from pathlib import Path
 
 from prometheus_client import Counter
 
+from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.load import reload_config, require_sending
 from idmx_milter.config.model import Config
-from idmx_milter.discovery import table_file
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.instance import Postfix
-from idmx_milter.runtime.caches import TtlCache
-from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
-from idmx_milter.runtime.errors import OperatorError
+from idmx_milter.protocol.domain import Domain, typed_domain
+from idmx_milter.runtime.chores import Chores
+from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, require_directory
+from idmx_milter.runtime.deadline import die_when_hung
+from idmx_milter.runtime.errors import Fatal
 from idmx_milter.runtime.maillog import start_logging
 from idmx_milter.runtime.metrics import serve_metrics
-from policy_service import netstring
-from policy_service.answers import Answers
-from policy_service.deadline import die_when_hung
+from idmx_milter.runtime.stamps import inode_of
+from policy_service.follower import Follower
+from policy_service.memcache import Connection
+from policy_service.table import Table
 
 log = logging.getLogger(__name__)
 
 _LOOKUPS = Counter("idmx_policy_lookups", "Transport lookups by their answer", ["answer"])
-_FOUND = _LOOKUPS.labels("ok")
-_REUSED_FOR = 0.1  # Postfix itself reuses an answer for 30 seconds
-
-
-class _Connection(asyncio.Protocol):
-    def __init__(self, answers: Answers, routed: TtlCache[bytes, bytes]) -> None:
-        self._answers = answers
-        self._routed = routed
-        self._parser = netstring.NetstringParser()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        try:
-            for request in self._parser.feed(data):
-                if framed := self._routed.get(request):
-                    _FOUND.inc()
-                else:
-                    framed = self._look_up(request)
-                self._transport.write(framed)
-        except netstring.NetstringError as error:
-            log.warning("closing a connection that does not speak socketmap: %s", error)
-            self._transport.close()
-
-    def _look_up(self, request: bytes) -> bytes:
-        answer = self._answers.answer(request)
-        framed, kind = netstring.encode(answer.encode()), answer.partition(" ")[0].lower()
-        _LOOKUPS.labels(kind).inc()
-        if kind == "ok":
-            self._routed.set(request, framed, _REUSED_FOR)
-        return framed
-
-    def pause_writing(self) -> None:
-        self._transport.pause_reading()
-
-    def resume_writing(self) -> None:
-        self._transport.resume_reading()
+_FOUND, _NOT_FOUND = _LOOKUPS.labels("ok"), _LOOKUPS.labels("notfound")
+_LONGEST_HANG = 2  # each lookup costs the queue manager a second meanwhile
+_LEAVE_WITHIN = 1
 
 
 async def run_policy(config: Config) -> None:
-    daemon = Daemon(config.path, config.testing)
+    daemon, live, table = Daemon(config.path, config.testing), LiveConfig(config), Table()
     require_sending(config)
-    postfix = Postfix(config.postfix_dir)
-    settings = postfix.settings()
-    socket = settings.queue_directory / names.POLICY_SOCKET
-    with only_instance(settings.socket_directory, "policy"):
-        start_logging("policy", settings["myhostname"], settings.postlog_socket)
-        serve_metrics(config.metrics, "policy")
-        answers, routed = Answers(config), TtlCache[bytes, bytes]()
-        server = await asyncio.get_running_loop().create_unix_server(
-            lambda: _Connection(answers, routed), sock=listen_for_postfix(socket), backlog=1024
-        )
-        try:  # while we were away, lookups may have failed
-            await asyncio.to_thread(table_file.restart_readers, postfix, settings)
-        except (OperatorError, OSError) as error:
-            log.warning("run 'postfix reload', as smtpd may remember failed lookups: %s", error)
+    settings = Postfix(config.postfix_dir).settings()
+    require_directory(settings.socket_directory)
+    start_logging("policy", settings["myhostname"], settings.postlog_socket)
+    follower, chores = Follower(live, settings.queue_directory / names.FEED_SOCKET, table), Chores()
+    chores.every(0, "following the milter", follower.run)
+    await follower.is_ready.wait()
+    path, connections = settings.queue_directory / names.POLICY_SOCKET, set[Connection]()
+    server = await asyncio.get_running_loop().create_unix_server(
+        functools.partial(Connection, functools.partial(_route, table, follower), connections),
+        sock=listen_for_postfix(path),
+        backlog=1024,
+    )
+    chores.every(0.5, "our socket", functools.partial(_give_way, daemon, path, inode_of(path)))
+    chores.every(3600, "metrics", functools.partial(_serve_metrics, config))
 
-        async def reload() -> None:
-            require_sending(new := reload_config(config))
-            if new.outbound.rollout != answers.rollout:
-                socket.touch()  # tells the milter that Postfix may have cached older answers
-            answers.rollout = new.outbound.rollout
-            routed.clear()
+    async def reload() -> None:
+        require_sending(new := await asyncio.to_thread(reload_config, config))
+        live.current = new
 
-        if "WATCHDOG_USEC" not in os.environ:
-            die_when_hung()
-        await daemon.serve(reload)
-        server.close()
+    die_when_hung(_LONGEST_HANG)
+    await daemon.serve(reload)
+    chores.cancel()
+    server.close()
+    for connection in list(connections):
+        connection.leave()
+    deadline = time.monotonic() + _LEAVE_WITHIN
+    while connections and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
+
+
+def _route(table: Table, follower: Follower, key: str, addresses: list[str]) -> str | None:
+    if not (domain := _domain(key)):
+        return None
+    if table.routes(domain, addresses):
+        _FOUND.inc()
+        return names.route_for(domain)
+    _NOT_FOUND.inc()
+    follower.tell_of(domain)
+    return None
+
+
+@functools.lru_cache(4096)
+def _domain(key: str) -> Domain | None:
+    try:
+        return typed_domain(key) if "." in key else None
+    except ValueError:
+        return None
+
+
+async def _give_way(daemon: Daemon, path: Path, ours: int | None) -> None:
+    if (found := inode_of(path)) is None:
+        raise Fatal(f"{path} was deleted")
+    if found != ours:
+        daemon.stop()
+
+
+async def _serve_metrics(config: Config) -> None:
+    """As a chore it is tried again while the port is still the predecessor's."""
+    serve_metrics(config.metrics, "policy")
+    await asyncio.Event().wait()

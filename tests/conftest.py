@@ -9,10 +9,9 @@ from tests.lab import Lab
 VECTORS = Path(__file__).parents[2] / "shared" / "vectors"
 # These start first, so that others use the processors meanwhile.
 MOSTLY_WAITING = {
-    "test_idle.py",
     "test_long_waits.py",
     "test_lost_wiring.py",
-    "test_routes_table.py",
+    "test_without_us.py",
 }
 
 settings.register_profile(

@@ -3,21 +3,15 @@
 import contextlib
 import grp
 import pwd
-import shutil
-import sqlite3
-import stat
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from idmx_milter.admin import accounts
 from idmx_milter.config.model import Config
-from idmx_milter.discovery import store, table_file
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.names import KEEPER_SOCKET
 from idmx_milter.postfix.settings.values import Settings
-from idmx_milter.protocol.domain import Domain
-from idmx_milter.runtime.database import open_read_only
 
 
 @dataclass(frozen=True)
@@ -55,37 +49,6 @@ def make_directories(config: Config, postfix: Postfix, settings: Settings) -> No
         if directory.owner:
             _evict_other_account(directory)
         accounts.make_directory(directory.path, directory.mode, directory.owner, directory.group)
-    if config.signing:
-        if not table_file.restart_file(settings).exists():
-            # Not as root: the sender could swap what lies in its own directory.
-            accounts.call_as(accounts.SENDER, table_file.restart_readers, postfix, settings)
-        _mend_routes(config, postfix, _ids(accounts.SENDER))
-
-
-def _mend_routes(config: Config, postfix: Postfix, sender: tuple[int, int]) -> None:
-    table = table_file.routes_file(config)
-    try:
-        domains = table_file.read(postfix, table)
-    except table_file.DamagedTable as damage:
-        if table.is_dir() and not table.is_symlink():
-            shutil.rmtree(table)
-        stored = accounts.call_as(accounts.SENDER, _stored_domains, config)
-        table_file.replace(postfix, table, stored, sender)
-        if config.routes_table in postfix.parameters("-x", "transport_maps")["transport_maps"]:
-            postfix.reload()
-            print(f"Rebuilt {table}: {damage}.")
-    else:
-        found = table.lstat()
-        if (found.st_uid, stat.S_IMODE(found.st_mode)) != (sender[0], 0o644):
-            table_file.replace(postfix, table, domains, sender)  # chown could follow a link
-
-
-def _stored_domains(config: Config) -> set[Domain]:
-    with contextlib.suppress(sqlite3.Error):  # the milter sets it aside, and looks them up again
-        if connection := open_read_only(store.store_path(config), store.MIGRATIONS):
-            with contextlib.closing(connection):
-                return table_file.stored_domains(connection)
-    return set()
 
 
 def _evict_other_account(directory: Directory) -> None:

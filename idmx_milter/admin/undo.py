@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from idmx_milter.admin import systemd
+from idmx_milter.admin.leftovers import remove_leftovers
 from idmx_milter.admin.wiring import editor, edits
 from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.load import DEFAULT_PATH, load_config, parse_config
@@ -57,6 +58,7 @@ def undo(path: Path, dry_run: bool) -> None:
         if halfway != unwired and not _keeps_fallback(postfix):
             editor.apply(postfix, halfway, unwired, None)
         _release(config, postfix)
+        remove_leftovers(config, postfix)
         print("\nIDMX is out of Postfix. Keys, pins and records are kept.")
         if config.inbound:
             print("Remove the _idmx SVCB records, or senders wait for hours before they use SMTP.")

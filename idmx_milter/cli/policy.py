@@ -1,6 +1,7 @@
 """Run the daemon that answers Postfix's transport lookups, in the foreground.
 
-It reads only what discovery has stored. SIGHUP reads the configuration again.
+It has its routes from the milter. While it is down, all mail goes by SMTP. If
+one is running already, the new one takes over without a gap and the old one ends.
 """
 
 import argparse
@@ -12,7 +13,6 @@ from policy_service.server import run_policy
 
 EXAMPLES = """\
   postfix-idmx policy
-  postmap -q example.net socketmap:unix:/var/spool/postfix/idmx/policy:idmx    ask it
 """
 
 

@@ -28,6 +28,8 @@ MAX_FILE_SIZE = 4 * 1024 * 1024
 QMGR_ANSWER_CACHE = 30  # seconds for which the queue manager reuses its last transport lookup
 REQUEST_TIMEOUT = 60
 WAIT_ALLOWANCE = 0.3
+LONGEST_WAIT = 2
+MILTER_GRACE = 10
 _FIXED_AT_START = ("state_dir", "postfix_dir", "metrics")
 
 
@@ -121,6 +123,8 @@ def _outbound(table: Table, testing: Table) -> Outbound:
         ),
         route_settle=testing.get("route_settle", values.duration, QMGR_ANSWER_CACHE),
         request_timeout=testing.get("request_timeout", _positive_duration, REQUEST_TIMEOUT),
+        longest_wait=testing.get("longest_wait", _positive_duration, LONGEST_WAIT),
+        milter_grace=testing.get("milter_grace", values.duration, MILTER_GRACE),
         wait_allowance=testing.get("wait_allowance", values.duration, WAIT_ALLOWANCE),
     )
 

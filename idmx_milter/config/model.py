@@ -121,6 +121,8 @@ class Outbound:
     schedule: Schedule
     route_settle: float
     request_timeout: float
+    longest_wait: float  # seconds for which the milter may keep one message waiting
+    milter_grace: float  # seconds for which routes outlast the milter, so that it can restart
     wait_allowance: float  # seconds for which the milter may keep one client waiting
 
 
@@ -171,10 +173,6 @@ class Config:
     inbound: Inbound | None
     metrics: Listen | None
     testing: bool
-
-    @property
-    def routes_table(self) -> str:
-        return f"lmdb:{self.state_dir}/routes"
 
     @cached_property
     def outbound_dir(self) -> Path:

@@ -10,6 +10,8 @@ from typing import Any
 
 import diskcache
 
+from idmx_milter.runtime.stamps import inode_of
+
 log = logging.getLogger(__name__)
 
 _SIZE_LIMIT = 64 * 1024 * 1024
@@ -91,7 +93,4 @@ class Cache:
         self.clear()
 
     def _current_inode(self) -> int | None:
-        try:
-            return (self._directory / "cache.db").stat().st_ino
-        except OSError:
-            return None
+        return inode_of(self._directory / "cache.db")

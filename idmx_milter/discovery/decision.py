@@ -23,6 +23,7 @@ _ROUTE_LINGERS = {
 class Choice(enum.Enum):
     IDMX = enum.auto()
     ABSENT = enum.auto()  # no record and no pin
+    AVOIDED = enum.auto()  # until our wiring is brought up to date
     UNUSABLE = enum.auto()  # we may not connect to its endpoint
     RELAYED = enum.auto()  # the operator's relay is to get it, as it does by the fallback
     POSTFIX = enum.auto()  # only Postfix itself can route it
@@ -89,5 +90,7 @@ def decide(
     if peers and not allowed:
         reason = f"its endpoint {peers[0]} is not public, nor in outbound.allow_networks"
         return refuse(Choice.UNUSABLE, reason)
+    if ruling.obstacle is Obstacle.STALE:
+        return Decision(domain, Choice.AVOIDED, ruling.reason, announcement, allowed)
     source = f"pinned, although {announcement.absence}" if announcement.pinned else "SVCB record"
     return Decision(domain, Choice.IDMX, f"{endpoints[0]} ({source})", announcement, allowed)

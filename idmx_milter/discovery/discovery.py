@@ -12,12 +12,11 @@ from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
 from idmx_milter.discovery.decision import Announcement, Choice, Decision, decide
 from idmx_milter.discovery.finder import Finder
+from idmx_milter.discovery.routes import Routes
 from idmx_milter.discovery.store import Route
-from idmx_milter.discovery.table import RoutesTable
 from idmx_milter.net.https import Https, Peer
 from idmx_milter.postfix.routing.cache import PostfixRouting
 from idmx_milter.postfix.routing.rulings import Ruling
-from idmx_milter.postfix.settings.instance import PostfixError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import SingleFlight, TtlCache
@@ -39,7 +38,7 @@ class Discovery:
         routing: PostfixRouting,
         database: Database,
         finder: Finder,
-        table: RoutesTable,
+        routes: Routes,
         https: Https,
     ) -> None:
         self._config = config
@@ -47,7 +46,7 @@ class Discovery:
         self._routing = routing
         self._database = database
         self._finder = finder
-        self._table = table
+        self._routes = routes
         self._https = https
         self._announcements: SingleFlight[Domain, Announcement] = SingleFlight()
         self._deciding: SingleFlight[tuple[Domain, PostfixSnapshot], Decision] = SingleFlight()
@@ -56,15 +55,8 @@ class Discovery:
     def forget_decisions(self) -> None:
         self._decisions.clear()
 
-    def has_route(self, domain: Domain) -> bool:
-        return self.route(domain) is not None
-
     def route(self, domain: Domain) -> Route | None:
         return store.read_route(self._database.reader, domain)
-
-    def routed_since(self, domain: Domain) -> float | None:
-        route = self.route(domain)
-        return route.since if route and route.valid_until > time.time() else None
 
     async def find(self, domain: Domain) -> Announcement:
         """The DNS half of `decide`, for callers that wait only so long for the network."""
@@ -101,6 +93,7 @@ class Discovery:
 
     async def write(self, route: Route, judged_under: tuple[PostfixSnapshot, Config]) -> None:
         """If the settings have changed since, their review may have passed before this write."""
+        self._routes.follow(route)
         await self._database.write(lambda connection: store.write_route(connection, route))
         if judged_under != (self._watcher.snapshot, self._config.current):
             due = replace(route, refresh_at=0)
@@ -114,7 +107,8 @@ class Discovery:
         used: bool,
         fresh: bool = False,
     ) -> Decision:
-        if not announcement.advertisement.endpoints and not self.route(domain):
+        known = self.route(domain) or domain in self._routes
+        if not (announcement.advertisement.endpoints or known):
             return Decision(domain, Choice.ABSENT, announcement.absence, announcement)
         ruling = await self._routing.ruling(domain, snapshot, fresh)
         peers = await self._finder.peers(announcement.advertisement, fresh)
@@ -132,7 +126,7 @@ class Discovery:
         )
         try:
             await self._record(decision, snapshot, self.basis(domain, ruling), used, fresh)
-        except (sqlite3.Error, PostfixError) as error:
+        except (sqlite3.Error, OSError) as error:
             log.warning("%s: cannot store the route: %s", domain, error)
         if decision.choice is Choice.IDMX:
             self._decisions.set((domain, snapshot), decision, _DECISION_LIFETIME)
@@ -151,14 +145,9 @@ class Discovery:
         old = self.route(decision.domain)
         route = self._route_for(decision, basis, old, used)
         if old and not fresh and _is_current(old, route):
+            self._routes.follow(route)
             return
-        async with self._table.lock:
-            old = self.route(decision.domain)
-            route = self._route_for(decision, basis, old, used)
-            if route.valid_until and not route.listed:
-                await self._table.add([route.domain])
-                route = replace(route, listed=True, since=time.time())
-            await self.write(route, judged_under)
+        await self.write(route, judged_under)
         if not old or (bool(old.valid_until), old.basis) != (bool(route.valid_until), basis):
             log.info(
                 "%s: %s: %s", route.domain, "IDMX" if route.valid_until else "SMTP", route.reason
@@ -188,20 +177,17 @@ class Discovery:
             domain=domain,
             reason=reason,
             basis=basis,
-            since=old.since if old and old.valid_until > now else now,
             valid_until=max(refresh_at + ROUTE_GRACE, pin.expires if pin else 0) if routed else 0,
             release_at=release_at,
             refresh_at=refresh_at,
             used_at=used_at,
-            listed=bool(old and old.listed),
         )
 
 
 def _is_current(old: Route, new: Route) -> bool:
     """Whether writing `new` would only move its times a little."""
     return (
-        (old.basis, old.since, old.release_at)
-        == (new.basis, new.since if new.valid_until else old.since, new.release_at)
-        and bool(old.valid_until) == bool(new.valid_until)
+        (old.basis, old.release_at) == (new.basis, new.release_at)
+        and (old.valid_until > time.time()) == bool(new.valid_until)
         and new.used_at - old.used_at < _IN_USE_FOR / 4
     )

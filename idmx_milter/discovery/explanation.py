@@ -29,7 +29,7 @@ class Explainer:
         pin = store.read_pin(self._database.reader, domain, time.time())
         return {
             "domain": domain,
-            "route": "idmx" if self._discovery.routed_since(domain) else "smtp",
+            "route": "idmx" if route and route.valid_until > time.time() else "smtp",
             "reason": route.reason if route else decision.reason,
             "dns": "error"
             if announcement.dns_failed

@@ -1,9 +1,9 @@
-"""Pins and routes, stored durably. The policy daemon and `status` read them too."""
+"""Pins and routes, stored durably. `status` reads them too."""
 
 import json
 import sqlite3
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 from idmx_milter.config.model import Config
@@ -34,6 +34,11 @@ MIGRATIONS = (
     CREATE INDEX routes_by_refresh ON routes (refresh_at);
     CREATE INDEX routes_to_unlist ON routes (domain) WHERE listed AND valid_until = 0
     """,
+    """
+    DROP INDEX routes_to_unlist;
+    ALTER TABLE routes DROP COLUMN since;
+    ALTER TABLE routes DROP COLUMN listed
+    """,
 )
 
 
@@ -60,12 +65,10 @@ class Route:
     domain: Domain
     reason: str
     basis: str  # the settings that it was made under; when they change it is made again
-    since: float  # routed without a break from then
     valid_until: float  # 0 if it is not routed
-    release_at: float | None  # from then on, only a request in doubt keeps it routed
+    release_at: float | None  # from then on, only committed mail keeps it routed
     refresh_at: float
     used_at: float
-    listed: bool  # in the routes table of Postfix
 
     def lingers(
         self,
@@ -106,9 +109,9 @@ def delete_pin(connection: sqlite3.Connection, domain: Domain) -> bool:
 
 
 def read_routes(connection: sqlite3.Connection, where: str = "1", *values: object) -> list[Route]:
-    return [
-        Route(*row) for row in connection.execute(f"SELECT * FROM routes WHERE {where}", values)
-    ]
+    columns = ", ".join(field.name for field in fields(Route))
+    rows = connection.execute(f"SELECT {columns} FROM routes WHERE {where}", values)
+    return [Route(*row) for row in rows]
 
 
 def read_route(connection: sqlite3.Connection, domain: Domain) -> Route | None:
@@ -116,7 +119,7 @@ def read_route(connection: sqlite3.Connection, domain: Domain) -> Route | None:
 
 
 def write_route(connection: sqlite3.Connection, route: Route) -> None:
-    connection.execute("REPLACE INTO routes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(route))
+    connection.execute("REPLACE INTO routes VALUES (?, ?, ?, ?, ?, ?, ?)", astuple(route))
 
 
 def count_routed(connection: sqlite3.Connection, now: float) -> int:

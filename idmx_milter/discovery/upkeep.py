@@ -1,25 +1,23 @@
-"""Refreshes records and pins before they expire, and prunes the routes table."""
+"""Refreshes records and pins before they expire, and forgets those that are not used."""
 
 import asyncio
 import contextlib
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import replace
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
-from idmx_milter.discovery.capabilities import CapabilityStore, Unusable
+from idmx_milter.discovery.capabilities import Unusable
 from idmx_milter.discovery.decision import Choice
-from idmx_milter.discovery.discovery import IDLE_REFRESH, ROUTE_GRACE, Discovery
+from idmx_milter.discovery.discovery import IDLE_REFRESH, ROUTE_GRACE
+from idmx_milter.discovery.parts import DiscoveryParts
 from idmx_milter.discovery.store import Route
-from idmx_milter.discovery.table import RoutesTable
-from idmx_milter.postfix.routing.cache import PostfixRouting
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
-from idmx_milter.runtime.recovery import RecoveringDatabase
 
 FORGET_AFTER = 30 * 86_400  # without mail for so long, a domain is no longer refreshed
 _AT_ONCE = 20
@@ -29,33 +27,28 @@ _BATCH = 500
 class Upkeep:
     """Each public method is one round of one chore."""
 
-    def __init__(
-        self,
-        config: LiveConfig,
-        watcher: SnapshotWatcher,
-        routing: PostfixRouting,
-        discovery: Discovery,
-        capabilities: CapabilityStore,
-        database: RecoveringDatabase,
-        table: RoutesTable,
-        has_unfinished: Callable[[Domain], bool],
-        has_committed: Callable[[Domain], bool],
-    ) -> None:
+    def __init__(self, config: LiveConfig, watcher: SnapshotWatcher, parts: DiscoveryParts) -> None:
         self._config = config
         self._watcher = watcher
-        self._routing = routing
-        self._discovery = discovery
-        self._capabilities = capabilities
-        self._database = database
-        self._table = table
-        self._has_unfinished = has_unfinished
-        self._has_committed = has_committed
+        self._parts = parts
+        self._discovery = parts.discovery
+        self._database = parts.database
         self._reviewed: tuple[PostfixSnapshot, Config] | None = None
         self._refreshing: dict[Domain, asyncio.Task[None]] = {}
         self._named_at = 0.0
-        self._reconciled: tuple[int, int] | None = None  # the hour and the database's generation
+        self._generation = parts.database.generation
         self._clock = time.time()
         self._just_refreshed: TtlCache[Domain, bool] = TtlCache()
+
+    async def restore(self, held: Collection[Domain]) -> None:
+        """At the start. The ledger and the lanes still name the domains if the routes were lost."""
+        stored = {route.domain: route for route in self._routes("1")}
+        lost = [_not_looked_up(d) for d in {*held, *self._parts.lanes.domains()} - stored.keys()]
+        for route in (*stored.values(), *lost):
+            with contextlib.suppress(OSError):  # the disk is full, so that domain gets no lane
+                self._parts.routes.follow(route, has_deliveries=route.domain in held)
+        with contextlib.suppress(sqlite3.Error):  # the transport looks a domain up before any POST
+            await self._store(lost)
 
     async def review(self) -> None:
         """When Postfix's settings or ours change, finds the routes that this affects."""
@@ -66,15 +59,20 @@ class Upkeep:
                 await self._review(routes, snapshot)
                 after = routes[-1].domain
             self._reviewed, self._named_at = (snapshot, config), 0
-        await self._unlist()
         now = time.time()
         if ahead := self._routes("refresh_at > ?", now + IDLE_REFRESH + 1):  # the clock went back
-            change = "refresh_at = 0, since = min(since, ?), used_at = min(used_at, ?)"
-            await self._update(change, [now, now], [route.domain for route in ahead])
+            change = "refresh_at = 0, used_at = min(used_at, ?)"
+            await self._update(change, [now], [route.domain for route in ahead])
 
-    def clock_went_back(self) -> bool:
+    async def watch_files(self) -> None:
+        await self._database.watch()
+        if self._generation != self._database.generation:
+            await self._store([replace(route, refresh_at=0) for route in self._parts.routes.all()])
+            self._generation = self._database.generation
         before, self._clock = self._clock, time.time()
-        return self._clock < before
+        if self._clock < before:
+            self._parts.cache.clear()
+        self._parts.cache.repair()
 
     async def refresh(self) -> None:
         """Returns when nothing is left to do. A slow domain holds up no other meanwhile."""
@@ -103,26 +101,18 @@ class Upkeep:
             if not outbound.rollout.exclusion(domain) and not self._discovery.route(domain):
                 await self._discovery.decide(domain)
 
-    async def reconcile(self) -> None:
-        """Mends what a crash between the table and the database, or the loss of one, has left."""
-        if self._reconciled == (
-            state := (int(time.monotonic() // 3600), self._database.generation)
-        ):
-            return
-        async with self._table.lock:
-            await self._table.add([])  # creates it, should it be gone
-            listed, routes = await self._table.domains(), self._routes("1")
-            wanted = {route.domain for route in routes if route.listed}
-            known = {route.domain for route in routes}
-            if stale := [d for d in listed & known - wanted if not self._has_unfinished(d)]:
-                await self._table.remove(stale)
-            if missing := wanted - listed:
-                await self._table.add(missing)
-                await self._update("since = ?", [time.time()], list(missing))
-            if lost := listed - known:
-                await self._database.write(lambda connection: _adopt(connection, lost))
+    async def forget_unused(self) -> None:
         await self._database.write(_delete_forgotten)
-        self._reconciled = state
+        self._parts.lanes.keep_only(
+            r.domain for r in (*self._routes("1"), *self._parts.routes.all())
+        )
+
+    async def _store(self, routes: list[Route]) -> None:
+        def write(connection: sqlite3.Connection) -> None:
+            for route in routes:
+                store.write_route(connection, route)
+
+        await self._database.write(write)
 
     def _routes(self, where: str, *values: object) -> list[Route]:
         return store.read_routes(self._database.reader, where, *values)
@@ -133,20 +123,10 @@ class Upkeep:
         await self._database.write(lambda connection: connection.executemany(statement, rows))
 
     async def _review(self, routes: list[Route], snapshot: PostfixSnapshot) -> None:
-        rulings = await self._routing.rulings([route.domain for route in routes], snapshot)
+        rulings = await self._parts.routing.rulings([route.domain for route in routes], snapshot)
         basis = self._discovery.basis
         if changed := [r.domain for r in routes if r.basis != basis(r.domain, rulings[r.domain])]:
             await self._update("refresh_at = 0", [], changed)
-
-    async def _unlist(self) -> None:
-        ended = "listed AND valid_until = 0"
-        if not self._routes(f"{ended} LIMIT 1"):
-            return
-        async with self._table.lock:
-            now, holds = time.time(), (self._has_unfinished, self._has_committed)
-            if free := [r.domain for r in self._routes(ended) if not r.lingers(now, *holds)]:
-                await self._update("listed = 0", [], free)
-                await self._table.remove(free)
 
     async def _refresh(self, route: Route) -> None:
         discovery, now, config = self._discovery, time.time(), self._config.current
@@ -157,26 +137,23 @@ class Upkeep:
             ended = replace(
                 route, reason=reason, basis="", valid_until=0, refresh_at=now + IDLE_REFRESH
             )
-            async with self._table.lock:
-                if discovery.route(route.domain) == route:
-                    await discovery.write(ended, (self._watcher.snapshot, config))
+            await discovery.write(ended, (self._watcher.snapshot, config))
             return
         decision = await discovery.refresh(route.domain)
         pin = store.read_pin(self._database.reader, route.domain, now)
         if pin and pin.renew_at <= now and decision.choice is Choice.IDMX:
             with contextlib.suppress(Unusable):
-                await self._capabilities.fetch_from_any(decision)
+                await self._parts.capabilities.fetch_from_any(decision)
 
 
-def _adopt(connection: sqlite3.Connection, domains: set[Domain]) -> None:
-    """They stay routed until they are looked up, which the transport does before any POST."""
+def _not_looked_up(domain: Domain) -> Route:
     now = time.time()
-    for domain in domains:
-        route = Route(domain, "not looked up yet", "", now, now + ROUTE_GRACE, None, 0, now, True)
-        store.write_route(connection, route)
+    return Route(domain, "not looked up yet", "", now + ROUTE_GRACE, None, 0, now)
 
 
 def _delete_forgotten(connection: sqlite3.Connection) -> None:
     now = time.time()
     connection.execute("DELETE FROM pins WHERE expires < ?", [now])
-    connection.execute("DELETE FROM routes WHERE NOT listed AND used_at < ?", [now - FORGET_AFTER])
+    connection.execute(
+        "DELETE FROM routes WHERE NOT valid_until AND used_at < ?", [now - FORGET_AFTER]
+    )

@@ -3,7 +3,7 @@
 import logging
 
 from idmx_milter.config.live import LiveConfig
-from idmx_milter.config.model import WILDCARD, Config
+from idmx_milter.config.model import Config
 from idmx_milter.postfix import wiring_faults
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.postfix.settings.threads import ask_tables
@@ -23,8 +23,8 @@ class WiringWatch:
         postfix, config = await self._watcher.current(), self._config.current
         if self._checked == (postfix, config):
             return
-        domains = [domain for domain in config.signing if domain != WILDCARD]
-        faults = await ask_tables(lambda: wiring_faults.sending_faults(postfix, domains))
+        strangers = config.outbound.strangers
+        faults = await ask_tables(lambda: wiring_faults.sending_faults(postfix, strangers))
         wiring_faults.publish(faults)
         causes = list(filter(None, faults.values()))
         if causes and causes != self._told:

@@ -1,35 +1,33 @@
 """Which parts of our wiring are missing, as after a mail stack has rewritten Postfix's files."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from prometheus_client import Gauge
 
-from idmx_milter.postfix.border import rule as border_rule
-from idmx_milter.postfix.border.gaps import Border
-from idmx_milter.postfix.routing.conflicts import conflict_in, lacking_services
+from idmx_milter.config.model import Network
+from idmx_milter.postfix.border.gaps import find_gaps
+from idmx_milter.postfix.routing.conflicts import conflict_in, lacking_services, stale_copy_in
 from idmx_milter.postfix.settings import files, names
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.values import Settings
-from idmx_milter.protocol.domain import Domain
 
 WIRING_FAULTS = Gauge("idmx_wiring_fault", "1 while this part of the wiring is wrong", ["part"])
 
 _MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
 
 
-def sending_faults(postfix: PostfixSnapshot, domains: Collection[Domain]) -> dict[str, str | None]:
-    """For each part, the first thing wrong with it. `domains` are those we sign for. Blocks."""
+def sending_faults(postfix: PostfixSnapshot, strangers: Sequence[Network]) -> dict[str, str | None]:
+    """For each part, the first thing wrong with it. Blocks."""
     settings, directory = postfix.settings, postfix.postfix.config_dir
-    routed = any(map(names.is_our_table, postfix.routing.items("transport_maps")))
     lacking = [*lacking_services(settings), *lost_services(directory, settings)]
     parameter = next(_lost_parameters(directory), None)
     return {
-        "routes": conflict_in(postfix) if routed else "transport_maps lacks our table",
+        "routes": next(_route_faults(postfix), None),
         "services": f"master.cf lacks the service {lacking[0]}" if lacking else None,
         "milter": next(_without_milter(settings), None),
-        "border": next(_border_faults(postfix, domains), None),
+        "border": next((gap.cause for gap in find_gaps(postfix, strangers)), None),
         "settings": parameter and f"main.cf lacks {parameter}",
     }
 
@@ -42,6 +40,12 @@ def publish(faults: Mapping[str, str | None]) -> None:
 def lost_services(config_dir: Path, settings: Settings) -> list[str]:
     present = {service.name for service in settings.services}
     return [name for name in _written_by_setup(config_dir, "options") if name not in present]
+
+
+def _route_faults(postfix: PostfixSnapshot) -> Iterator[str]:
+    if not postfix.has_our_routes:
+        yield "the queue manager does not ask for our routes"
+    yield from filter(None, (conflict_in(postfix), stale_copy_in(postfix)))
 
 
 def _lost_parameters(config_dir: Path) -> Iterator[str]:
@@ -68,10 +72,3 @@ def _without_milter(settings: Settings) -> Iterator[str]:
     for where, name, seen in lists:
         if not any(map(names.is_our_milter, seen.items(name))):
             yield f"{where} lacks our milter"
-
-
-def _border_faults(postfix: PostfixSnapshot, domains: Collection[Domain]) -> Iterator[str]:
-    border = Border(postfix)
-    yield from (gap.cause for gap in border.gaps)
-    for domain in sorted(set(domains) - border.covered(domains)):
-        yield f"{border_rule.DOMAINS} lacks {domain}"

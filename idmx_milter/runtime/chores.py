@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import os
 import sqlite3
 from collections.abc import Awaitable, Callable
 
-from idmx_milter.runtime.errors import OperatorError
+from idmx_milter.runtime.errors import Fatal, OperatorError
 
 log = logging.getLogger(__name__)
 
@@ -13,7 +14,7 @@ _PAUSE_AFTER_FAILURE = 1
 
 
 class Chores:
-    """A chore that fails goes on. A lasting fault is logged once, and so is its end."""
+    """Only Fatal ends them. A lasting fault is logged once, and so is its end."""
 
     def __init__(
         self,
@@ -31,7 +32,7 @@ class Chores:
         self._tasks: list[asyncio.Task[None]] = []
 
     def every(self, seconds: float, subject: str, chore: Callable[[], Awaitable[None]]) -> None:
-        """Runs it now, and again that long after each run has ended."""
+        """Runs it now, and then at multiples of `seconds`, so that chores share a wake-up."""
         self._tasks.append(asyncio.create_task(self._repeat(seconds, subject, chore)))
 
     def cancel(self) -> None:
@@ -41,10 +42,13 @@ class Chores:
     async def _repeat(
         self, seconds: float, subject: str, chore: Callable[[], Awaitable[None]]
     ) -> None:
-        complaint = None
+        complaint, loop = None, asyncio.get_running_loop()
         while True:
             try:
                 await chore()
+            except Fatal as error:
+                log.error("%s: %s; stopping", subject, error)
+                os._exit(1)  # every daemon is built to survive a crash
             except Exception as error:
                 self._on_error(error)
                 if complaint != (complaint := str(error)):
@@ -55,4 +59,4 @@ class Chores:
                 if complaint is not None:
                     log.info("%s: in order again", subject)
                 complaint = None
-                await asyncio.sleep(seconds)
+                await asyncio.sleep(seconds and seconds - loop.time() % seconds)

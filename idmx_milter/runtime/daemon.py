@@ -1,5 +1,6 @@
 """What the three daemons share: start-up, signals, sockets and systemd's protocol."""
 
+import array
 import asyncio
 import contextlib
 import fcntl
@@ -8,7 +9,7 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from idmx_milter import __version__
@@ -42,10 +43,10 @@ class Daemon:
         if self._testing:
             log.warning("[testing] is set in %s; do not use it for real mail", self._config_path)
         log.info("started, version %s", __version__)
-        _notify("READY=1")
+        notify("READY=1")
         chores = [asyncio.create_task(_feed_watchdog()), asyncio.create_task(self._reload(reload))]
         await self._stopping.wait()
-        _notify("STOPPING=1")
+        notify("STOPPING=1")
         log.info("stopping")
         for chore in chores:
             chore.cancel()
@@ -66,16 +67,17 @@ class Daemon:
 async def _feed_watchdog() -> None:
     if microseconds := int(os.environ.get("WATCHDOG_USEC", 0)):
         while True:
-            _notify("WATCHDOG=1")
+            notify("WATCHDOG=1")
             await asyncio.sleep(microseconds / 1e6 / 4)
 
 
-def _notify(state: str) -> None:
-    """sd_notify(3)."""
+def notify(state: str, descriptors: Sequence[int] = ()) -> None:
+    """sdnotify(3)."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link, contextlib.suppress(OSError):
             path = "\0" + address[1:] if address.startswith("@") else address
-            link.sendto(state.encode(), socket.MSG_DONTWAIT, path)
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+            link.sendmsg([state.encode()], rights if descriptors else [], socket.MSG_DONTWAIT, path)
 
 
 class InstanceLock:
@@ -105,15 +107,25 @@ class InstanceLock:
 
 def only_instance(directory: Path, name: str) -> contextlib.AbstractContextManager[InstanceLock]:
     """Holds a lock, so that a socket file found at start-up is known to be stale."""
+    require_directory(directory)
+    return contextlib.closing(InstanceLock(directory, name))
+
+
+def require_directory(directory: Path) -> None:
     if not directory.is_dir():
         raise OperatorError(f"{directory} is missing; run 'postfix-idmx setup'")
-    return contextlib.closing(InstanceLock(directory, name))
 
 
 def listen_for_postfix(path: Path) -> socket.socket:
     """The directory is set-group-ID, which gives the socket Postfix's group."""
-    path.unlink(missing_ok=True)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(str(path))
-    path.chmod(0o660)
+    listener, new = socket.socket(socket.AF_UNIX), path.with_name(f".{os.getpid()}")
+    try:
+        new.unlink(missing_ok=True)
+        listener.bind(str(new))
+        new.chmod(0o660)
+        listener.listen(1024)
+        new.rename(path)  # so that an earlier listener's clients find no gap
+    except OSError as error:
+        new.unlink(missing_ok=True)
+        raise OperatorError(f"cannot listen on {path}: {error.strerror}") from None
     return listener

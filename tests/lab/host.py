@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tomlkit
 
+from tests.lab import memcache
 from tests.lab.border import wait_for_border
 from tests.lab.postfix import PostfixServer
 from tests.lab.process import Daemon
@@ -64,18 +65,21 @@ class Host(PostfixServer):
                 "fallback_window": "1h",
                 "route_settle": "0s",
                 "wait_allowance": "1h",
+                "longest_wait": "5s",
+                "milter_grace": "1h",
             },
         }
 
     def receiving_config(self):
         return {
+            "outbound": {"ca_file": str(self.lab.ca.certificate)},  # doctor calls the bridge
             "inbound": {
                 "listen": f"{self.address}:443",
                 "hostnames": [self.idmx_host],
                 "domains": [self.domain],
                 "certificate": str(self.certificate[0]),
                 "private_key": str(self.certificate[1]),
-            }
+            },
         }
 
     @property
@@ -107,9 +111,10 @@ class Host(PostfixServer):
         self.lab.dns.publish()
 
     def routes(self):
-        """The keys of the routes table."""
-        listing = self.tool("postmap", "-s", f"lmdb:{self.state_dir}/routes")
-        return {line.split()[0] for line in listing.splitlines()}
+        """The domains for which the policy daemon gives Postfix a route."""
+        lanes = [lane.name for lane in (self.queue_dir / "idmx/to").iterdir()]
+        with memcache.connect(self) as link:
+            return {domain for domain in lanes if memcache.ask(link, domain.encode())}
 
     def wait_for_border(self):
         """After Postfix's files have changed: until the milter takes new mail for marked."""

@@ -104,8 +104,8 @@ class Lab:
             host.postconf(smtpd_milters=milter, non_smtpd_milters=milter)
         if main:
             host.postconf(**main)
-        roles = (host.sending_config() if sends else {}) | (
-            host.receiving_config() if receives else {}
+        roles = merged(
+            host.sending_config() if sends else {}, host.receiving_config() if receives else {}
         )
         host.configure(**merged(roles, config or {}))
         if start:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 
-from tests.lab import answers, socketmap
+from tests.lab import answers
 from tests.lab.mail import Mail
 from tests.lab.waiting import wait_for
 
@@ -77,9 +77,6 @@ class Scene(Peers):
 
     def wait_for_route(self, domain, listed=True):
         wait_for(lambda: (domain in self.host.routes()) == listed, f"the route of {domain}")
-        if listed:  # the table is written first, and keeps an ended route for a moment
-            with socketmap.connect(self.host) as link:
-                wait_for(lambda: socketmap.ask(link, domain.encode()).startswith(b"OK"))
 
     def copies(self, tag):
         yield from super().copies(tag)

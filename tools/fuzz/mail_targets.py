@@ -10,29 +10,36 @@ from idmx_milter.outbound.lmtp.parser import Command, LmtpParser, ProtocolError,
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.trace import read_trace
 from idmx_milter.protocol.trace import Stamper
-from policy_service.netstring import NetstringError, NetstringParser
+from policy_service.memcache import Connection
 from tools.fuzz.harness import pieces, target
 
 
-def _netstrings(chunks):
-    parser, payloads = NetstringParser(), []
-    try:
-        for chunk in chunks:
-            payloads += parser.feed(chunk)
-    except NetstringError:
-        return payloads, False
-    return payloads, True
+class _Wire:
+    def __init__(self):
+        self.written, self.closed = b"", False
+
+    def write(self, data):
+        self.written += data
+
+    def close(self):
+        self.closed = True
 
 
-@target(b"14:idmx a.example,0:,3:1:,,")
-def netstring(data):
-    """Cuts change nothing, and the payloads account for the input in order."""
-    payloads, _ = whole = _netstrings([data])
-    assert whole == _netstrings(pieces(data))
-    for payload in payloads:
-        length, _, data = data.partition(b":")
-        assert int(length) == len(payload) and data.startswith(payload + b",")
-        data = data[len(payload) + 1 :]
+def _memcache_session(chunks):
+    connection, wire = Connection(lambda *_: "idmx:", set()), _Wire()
+    connection.connection_made(wire)
+    for chunk in chunks:
+        if not wire.closed:
+            connection.data_received(chunk)
+    return None if wire.closed else wire.written
+
+
+@target(b"get bob@a.example\r\nget a.example\r\nget .example\r\n")
+def memcache(data):
+    """Cuts change nothing, and no address gets a route."""
+    whole = _memcache_session([data])
+    assert whole == _memcache_session(pieces(data))
+    assert b"@" not in (whole or b"")
 
 
 def _lmtp_session(chunks):

@@ -32,7 +32,7 @@ class Plan:
 
     @property
     def was_sending(self) -> bool:
-        return names.is_our_table(self.current.main.get("transport_maps", ""))
+        return edits.has_our_items(self.current.main.get("transport_maps", ""))
 
 
 def plan(postfix: Postfix, config: Config) -> Plan:

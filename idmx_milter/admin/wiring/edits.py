@@ -4,20 +4,23 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from idmx_milter.admin.wiring import border, forged_results
+from idmx_milter.admin.wiring import border, forged_results, routes
 from idmx_milter.admin.wiring.receiving import KEEPER_PARAMETERS, inbound_services
 from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services, sender_clones
 from idmx_milter.config.model import Config
-from idmx_milter.discovery.table_file import RESTART_ENTRY
 from idmx_milter.postfix.border import rule as border_rule
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.names import (
-    MAY_NAME_OUR_ROUTES,
     is_our_milter,
     is_our_service,
-    is_our_table,
 )
-from idmx_milter.postfix.settings.syntax import Service, reference_to, referenced_name, split_list
+from idmx_milter.postfix.settings.syntax import (
+    Service,
+    appended,
+    reference_to,
+    referenced_name,
+    split_list,
+)
 from idmx_milter.postfix.settings.values import Settings
 
 # IDMX's floor of 25 MiB, with room for trace headers and the queue file's own records.
@@ -28,10 +31,15 @@ MILTER = (
     " connect_timeout=2s, command_timeout=4s, content_timeout=10s }"
 )
 _MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
-_TRANSPORT_MAPS = reference_to("transport_maps")
 _PER_TRANSPORT = r"(destination_\w+|initial_destination_concurrency|transport_rate_delay)"
-_OUR_ITEMS = (border_rule.RULE, forged_results.SPARING, *names.HOOKS)
-_OUR_PARAMETER = re.compile(r"idmx(-smtp\S*)?_\w+")
+_OUR_ITEMS = (border_rule.RULE, forged_results.SPARING, names.ROUTES_HOOK, *names.HOOKS)
+# For wiring that has no record. Any other name is the operator's, however it starts.
+_OUR_PARAMETER = re.compile(
+    rf"idmx(-smtp\S*)?_{_PER_TRANSPORT}|idmx_(milter|routes|border|domains|(partial_)?rewrites"
+    "|header_checks|nested_checks|no_header_body_checks|forged_results|results_secret"
+    "|milter_maps|result_keeper)"
+)
+_EARLIER_TABLE = re.compile("unix:idmx/policy:|lmdb:idmx/restart")  # of releases up to 0.2.0
 # Postfix refuses to deliver if one of these is below message_size_limit.
 _SIZE_LIMITS = ("message_size_limit", "mailbox_size_limit", "virtual_mailbox_limit")
 
@@ -60,8 +68,8 @@ def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files
             if 0 < int(settings[name] or 0) < MESSAGE_SIZE_LIMIT:
                 main[name] = str(MESSAGE_SIZE_LIMIT)
     if config.signing:
-        main |= _outbound_parameters(files.main, settings, config)
-        services = [_with_milter(service) for service in services]
+        main |= _outbound_parameters(files.main)
+        services = routes.with_resolver([_with_milter(s) for s in services], settings)
         smtp_name = settings.smtp_service.name if settings.smtp_service else "smtp"
         smtp = next((s for s in services if s.name == smtp_name and s.command == "smtp"), None)
         clones = sender_clones(services, settings)
@@ -73,7 +81,7 @@ def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files
         parameters, services = forged_results.with_removal(
             main, services, settings, config.inbound, secret
         )
-        maps = _append(main.get("smtpd_milter_maps", ""), f"${names.MILTER_MAPS_HOOK}")
+        maps = appended(main.get("smtpd_milter_maps", ""), f"${names.MILTER_MAPS_HOOK}")
         main |= parameters | KEEPER_PARAMETERS | {"smtpd_milter_maps": maps}
         services += bridges
     if config.signing:
@@ -94,24 +102,9 @@ def _transport_limits(main: Mapping[str, str], clones: Mapping[str, str]) -> dic
     }
 
 
-def _outbound_parameters(
-    main: Mapping[str, str], settings: Settings, config: Config
-) -> dict[str, str]:
-    own_maps = main.get("transport_maps", "")
-    policy = f"socketmap:unix:{names.POLICY_SOCKET}:{names.POLICY_MAP}"
-    routes = f"pipemap:{{{config.routes_table},unionmap:{{{RESTART_ENTRY},{policy}}}}}"
-    changes = {"idmx_milter": MILTER, "transport_maps": _append(own_maps, routes)}
-    # Every smtpd opens these tables, whatever its restrictions.
-    changes["rbl_reply_maps"] = _append(main.get("rbl_reply_maps", ""), RESTART_ENTRY)
-    # Nothing else may see our routes: `relay_domains = $transport_maps` would relay for them.
-    for name, value in ({"address_verify_transport_maps": "$transport_maps"} | dict(main)).items():
-        if _TRANSPORT_MAPS.search(value) and name not in MAY_NAME_OUR_ROUTES:
-            changes[name] = _TRANSPORT_MAPS.sub(lambda _: own_maps, value).strip()
-    for name in _MILTER_LISTS:
-        changes[name] = _milter_last(main.get(name, ""))
-    # A routes table that is cut short crashes trivial-rewrite, and no reload ends master's pause.
-    changes["service_throttle_time"] = main.get("service_throttle_time", "1s")
-    return changes | TRANSPORT_PARAMETERS
+def _outbound_parameters(main: Mapping[str, str]) -> dict[str, str]:
+    milters = {name: _milter_last(main.get(name, "")) for name in _MILTER_LISTS}
+    return {"idmx_milter": MILTER} | milters | routes.parameters(main) | TRANSPORT_PARAMETERS
 
 
 def _with_milter(service: Service) -> Service:
@@ -123,12 +116,7 @@ def _with_milter(service: Service) -> Service:
 def _milter_last(milters: str) -> str:
     if any(reference_to(name).search(milters) for name in _MILTER_LISTS):
         return milters  # it inherits ours
-    return _append(milters, "$idmx_milter")
-
-
-def _append(items: str, item: str) -> str:
-    separator = ", " if " " in items else ","  # an override without braces cannot hold a space
-    return f"{items}{separator}{item}" if items else item
+    return appended(milters, "$idmx_milter")
 
 
 def record_of(unwired: Files, wired: Files) -> SetupRecord:
@@ -164,10 +152,13 @@ def unwire(files: Files, record: SetupRecord) -> Files:
     for name, value in files.main.items():
         before, after = record.main.get(name, (None, None))
         restored = before if value == after else _without_ours(value)
-        if restored is not None and not _OUR_PARAMETER.fullmatch(name):
+        we_made_it = name.startswith("idmx") and name in record.main and before is None
+        if restored is not None and not (we_made_it or _OUR_PARAMETER.fullmatch(name)):
             main[name] = restored
     services = [
-        service.without_option(border_rule.RULE).with_options(
+        routes.without_resolver(service)
+        .without_option(border_rule.RULE)
+        .with_options(
             {n: _without_ours(v) for n, v in service.options.items() if _without_ours(v) != v}
         )
         for service in files.services
@@ -176,9 +167,13 @@ def unwire(files: Files, record: SetupRecord) -> Files:
     return Files(main, tuple(forged_results.without_removal(s, main) for s in services))
 
 
+def has_our_items(value: str) -> bool:
+    return _without_ours(value) != value
+
+
 def _without_ours(value: str) -> str:
     for item in split_list(value):
-        ours = is_our_table(item) or is_our_milter(item) or item == RESTART_ENTRY
+        ours = is_our_milter(item) or _EARLIER_TABLE.search(item)
         if ours or referenced_name(item) in _OUR_ITEMS:
             value = re.sub(rf"(,\s*|\s+|^){re.escape(item)}", "", value, count=1).lstrip(", ")
     return value

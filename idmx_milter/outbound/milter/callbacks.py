@@ -6,6 +6,7 @@ import functools
 import logging
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,11 @@ import milter
 from idmx_milter.outbound.counts import Counts, MailPath
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.mail import domain_of
-from idmx_milter.outbound.milter.aliases import AliasPrefetch
 from idmx_milter.outbound.milter.allowance import Allowances
-from idmx_milter.outbound.milter.direct import PATIENCE, DirectDelivery
+from idmx_milter.outbound.milter.direct import DirectDelivery
 from idmx_milter.outbound.milter.prefetch import DISCOVERY_WAIT, RoutePrefetch
 from idmx_milter.outbound.milter.submission import SmtpPath, Submission, Target
-from idmx_milter.outbound.milter.triage import MilterSnapshot, triage
+from idmx_milter.outbound.milter.triage import Triage
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.errors import OperatorError
 
@@ -42,6 +42,7 @@ _PROTOCOL = (
     | milter.P_NR_BODY
     | milter.P_HDR_LEADSPC
 )
+_SLACK = 0.2  # seconds that the event loop has to hand a result over
 _ACTIONS = milter.DELRCPT | milter.SETSYMLIST
 # Asked for by name, so that the operator's milter_*_macros do not matter.
 _MACROS = {
@@ -67,15 +68,13 @@ class Milter:
 
     def __init__(
         self,
-        snapshot: Callable[[], MilterSnapshot],
+        triage: Triage,
         prefetch: RoutePrefetch,
-        aliases: AliasPrefetch,
         direct: DirectDelivery,
         counts: Counts,
     ) -> None:
-        self._snapshot = snapshot
+        self._triage = triage
         self._prefetch = prefetch
-        self._aliases = aliases
         self._allowances = Allowances()
         self._direct = direct
         self._counts = counts
@@ -144,27 +143,29 @@ class Milter:
 
     def _data(self, context: Context) -> int:
         connection: _SmtpClient = context.getpriv()
-        submission, known = connection.submission, self._snapshot()
-        if submission is None or not self.accepting or known.config.outbound.rollout.mode == "off":
+        submission, config = connection.submission, self._triage.config.current
+        if submission is None or not self.accepting or config.outbound.rollout.mode == "off":
             return int(milter.ACCEPT)
         submission.queue_id = context.getsymval("i") or ""
-        patience = self._allowances.begin(connection.name, known.config.outbound.wait_allowance)
-        verdict = triage(submission, known, may_wait=patience > 0)
-        self._aliases.offer(verdict.maybe_aliases, known.postfix)
+        patience = self._allowances.begin(connection.name, config.outbound.wait_allowance)
+        verdict = self._triage.judge(submission, may_wait=patience > 0)
+        submission.patience = config.outbound.longest_wait
         if not verdict.look_up:
-            for target in verdict.remote:
+            for target in verdict.unrouted:
                 reason = verdict.reasons[target.domain] if target.domain else ""
                 self._counts.add(MailPath.SMTP, 1, target.domain or "", reason)
-        elif patience and known.config.outbound.rollout.mode == "on":
-            preparing = self._prefetch.prepare(submission, verdict, patience)
-            self._wait(connection, preparing, DISCOVERY_WAIT + 1)
+        elif patience and config.outbound.rollout.mode == "on":
+            longest, began = min(submission.patience, DISCOVERY_WAIT), time.monotonic()
+            preparing = self._prefetch.prepare(submission, verdict, min(patience, longest - _SLACK))
+            self._wait(connection, preparing, longest)
+            submission.patience -= time.monotonic() - began
         else:
             asyncio.run_coroutine_threadsafe(
                 self._prefetch.prepare(submission, verdict, 0), self._loop
             )
-        if not verdict.collect:
+        if not verdict.collect or submission.patience < 2 * _SLACK:
             return int(milter.ACCEPT)  # its body need not pass through here
-        submission.content = MessageContent(known.config.outbound_dir)
+        submission.content = MessageContent(config.outbound_dir)
         return int(milter.CONTINUE)
 
     def _header(self, context: Context, name: str, value: bytes) -> int:
@@ -183,7 +184,8 @@ class Milter:
         submission, connection.submission = connection.submission, None
         if submission is None or not self.accepting:
             return int(milter.ACCEPT)
-        result = self._wait(connection, self._direct.deliver(submission), PATIENCE + 2)
+        delivering = self._direct.deliver(submission, submission.patience - _SLACK)
+        result = self._wait(connection, delivering, submission.patience)
         if result is None:
             return int(milter.ACCEPT)
         try:

@@ -14,7 +14,7 @@ from idmx_milter.outbound.delivery.state import Recipient, State
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.milter.ports import Port, PortChecks
 from idmx_milter.outbound.milter.submission import SmtpPath, Submission, Target
-from idmx_milter.postfix.settings import names
+from idmx_milter.outbound.milter.triage import leaves_by_default
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
@@ -23,7 +23,6 @@ from idmx_milter.protocol.text import sanitize
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 5
 
 Spellings = dict[Mailbox, list[SmtpPath]]
 
@@ -46,17 +45,17 @@ class DirectDelivery:
         ports: PortChecks,
         dispatcher: Dispatcher,
         pacing: Pacing,
-        routed_since: Callable[[Domain], float | None],
+        served_since: Callable[[Domain], float | None],
     ) -> None:
         self._config = config
         self._watcher = watcher
         self._ports = ports
         self._dispatcher = dispatcher
         self._pacing = pacing
-        self._routed_since = routed_since
+        self._served_since = served_since
 
-    async def deliver(self, submission: Submission) -> DirectResult | None:
-        deadline, content = time.monotonic() + PATIENCE, submission.content
+    async def deliver(self, submission: Submission, patience: float) -> DirectResult | None:
+        deadline, content = time.monotonic() + patience, submission.content
         assert content
         postfix = await self._watcher.current()
         sender = Address.parse(submission.sender.bare) if submission.sender.bare else None
@@ -106,7 +105,11 @@ class DirectDelivery:
         if not (port.clear and submission.queue_id and (sender or submission.authenticated)):
             return {}
         domains = {target.domain for target in submission.targets if target.domain}
-        chosen = _plain_recipients(submission, {d for d in domains if self._is_ready(d, postfix)})
+        chosen = _plain_recipients(
+            submission,
+            {domain for domain in domains if self._is_ready(domain, postfix)},
+            lambda target: leaves_by_default(target, postfix, self._config.current),
+        )
         if chosen and port.tables:
             mailbox, recipients = sender.mailbox if sender else None, list(chosen)
             rewritten = await ask_tables(lambda: port.tables.rewritten(mailbox, recipients))
@@ -118,14 +121,16 @@ class DirectDelivery:
         outbound = self._config.current.outbound
         if self._pacing.is_slow(domain) or not outbound.rollout.sends(domain):
             return False
-        if (routed_since := self._routed_since(domain)) is None:
+        if (served_since := self._served_since(domain)) is None or not postfix.has_our_routes:
             return False
         # The queue manager may still hold an answer from before the last change.
-        changed = max(routed_since, postfix.changed_at, postfix.policy_changed_at())
-        return time.time() - changed >= outbound.route_settle
+        unchanged_for = min(time.monotonic() - served_since, time.time() - postfix.changed_at)
+        return unchanged_for >= outbound.route_settle
 
 
-def _plain_recipients(submission: Submission, domains: set[Domain]) -> Spellings:
+def _plain_recipients(
+    submission: Submission, domains: set[Domain], leaves: Callable[[Target], bool]
+) -> Spellings:
     # Postfix delivers once to addresses that differ only in case.
     alike: dict[str, list[tuple[Address, Target]]] = defaultdict(list)
     for target in submission.targets:
@@ -136,5 +141,5 @@ def _plain_recipients(submission: Submission, domains: set[Domain]) -> Spellings
         for same in alike.values()
         if (mailbox := same[0][0].mailbox)
         and mailbox.domain in domains
-        and all(t.mailer == names.TRANSPORT and t.path.is_plain for _, t in same)
+        and all(leaves(t) and t.path.is_plain for _, t in same)
     }

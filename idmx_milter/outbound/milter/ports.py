@@ -8,11 +8,12 @@ from typing import NamedTuple
 from idmx_milter.postfix.direct.header_checks import Disclosure, disclosure
 from idmx_milter.postfix.direct.hold_reasons import reasons_for, submission_services, tables_of
 from idmx_milter.postfix.direct.rewriting import RewritingTables
-from idmx_milter.postfix.direct.table_results import Stamps, files_of, stamps_of
+from idmx_milter.postfix.direct.table_results import files_of
 from idmx_milter.postfix.direct.vouching import vouched
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.runtime.caches import LookupCache
+from idmx_milter.runtime.stamps import Stamps, stamps_of
 
 _RECHECK = 10  # an earlier milter can change without any file of Postfix changing
 
@@ -45,12 +46,12 @@ class PortChecks:
         stamps = stamps_of(_table_files(postfix))
         return await self._ports.get(_Question(postfix, number, despite, stamps))
 
-    def held(self, postfix: PostfixSnapshot, despite: frozenset[str]) -> frozenset[int | None]:
-        return frozenset(
-            asked.number
-            for asked, port in self._ports.items()
-            if asked.postfix is postfix and asked.despite == despite and not port.clear
-        )
+    def is_held(
+        self, postfix: PostfixSnapshot, number: int | None, despite: frozenset[str]
+    ) -> bool:
+        """Whether its mail was lately found to need the queue. For any thread."""
+        asked = postfix, number, despite
+        return any(known[:3] == asked and not port.clear for known, port in self._ports.items())
 
 
 @functools.lru_cache(1)

@@ -9,11 +9,12 @@ from collections.abc import Mapping
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.discovery.decision import Choice, Decision
-from idmx_milter.discovery.discovery import Discovery
+from idmx_milter.discovery.parts import DiscoveryParts
 from idmx_milter.outbound.counts import Counts, MailPath
 from idmx_milter.outbound.message.mail import domain_of
 from idmx_milter.outbound.milter.submission import Submission
-from idmx_milter.outbound.milter.triage import Triage
+from idmx_milter.outbound.milter.triage import Verdict
+from idmx_milter.postfix.routing.rulings import Obstacle
 from idmx_milter.postfix.settings.instance import PostfixError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
@@ -33,13 +34,16 @@ _DEAD_AFTER = 2  # lookups in a row without a timely answer; then nobody waits u
 
 class RoutePrefetch:
     def __init__(
-        self, config: LiveConfig, watcher: SnapshotWatcher, discovery: Discovery, counts: Counts
+        self, config: LiveConfig, watcher: SnapshotWatcher, parts: DiscoveryParts, counts: Counts
     ) -> None:
         self._config = config
         self._watcher = watcher
-        self._discovery = discovery
+        self._discovery = parts.discovery
+        self._routes = parts.routes
+        self._routing = parts.routing
         self._counts = counts
         self._lookups: SingleFlight[Domain, Decision | None] = SingleFlight()
+        self._checks: SingleFlight[Domain, None] = SingleFlight()
         self._answered: set[Domain] = set()  # DNS has spoken; the rest is local work
         self._in_vain: TtlCache[Domain, tuple[PostfixSnapshot, str]] = TtlCache()
         self._silent_in_a_row = 0
@@ -48,22 +52,19 @@ class RoutePrefetch:
     def forget(self) -> None:
         self._in_vain.clear()
 
-    def without_idmx(self, postfix: PostfixSnapshot) -> dict[Domain, str]:
-        return {domain: why for domain, (seen, why) in self._in_vain.items() if seen is postfix}
-
-    def _why_not(self, domain: Domain, postfix: PostfixSnapshot) -> str:
+    def why_not(self, domain: Domain, postfix: PostfixSnapshot) -> str:
         seen, why = self._in_vain.get(domain) or (None, "")
         return why if seen is postfix else ""
 
-    async def prepare(self, submission: Submission, triage: Triage, patience: float) -> None:
+    async def prepare(self, submission: Submission, verdict: Verdict, patience: float) -> None:
         """Looks its new domains up and waits a little for them, then counts the submission."""
         postfix = await self._watcher.current()
-        domains = {domain for domain in triage.look_up if not self._why_not(domain, postfix)}
-        routed = {domain for domain in domains if self._discovery.routed_since(domain)}
+        domains = {domain for domain in verdict.look_up if not self.why_not(domain, postfix)}
+        routed = {domain for domain in domains if domain in self._routes}
         lookups = {domain: task for domain in domains - routed if (task := self._start(domain))}
         observing = self._config.current.outbound.rollout.mode == "observe"
         if observing or self._silent_in_a_row < _DEAD_AFTER:
-            patience = DISCOVERY_WAIT if observing else min(patience, DISCOVERY_WAIT)
+            patience = DISCOVERY_WAIT if observing else patience
             await self._wait_for(lookups, patience, by_pickup=submission.client is None)
         decided = [task.result() for task in lookups.values() if task.done()]
         usable = {d.domain: d for d in decided if d and d.choice is Choice.IDMX}
@@ -72,14 +73,22 @@ class RoutePrefetch:
             routed = set()
         else:
             routed |= usable.keys()
-        for domain in (target.domain for target in triage.remote if target.domain not in routed):
-            reason = (triage.reasons[domain] or self._why_not(domain, postfix)) if domain else ""
+        for domain in (target.domain for target in verdict.unrouted if target.domain not in routed):
+            reason = (verdict.reasons[domain] or self.why_not(domain, postfix)) if domain else ""
             self._counts.add(MailPath.SMTP, 1, domain or "", reason)
 
     def look_up_soon(self, domain: Domain) -> None:
-        """For a domain that mail is on its way to, although no submission names it."""
-        known = self._in_vain.get(domain) or self._discovery.routed_since(domain)
-        if not (known or self._config.current.outbound.rollout.exclusion(domain)):
+        """For a domain in the queue. No milter is shown those of aliases, bounces or some ports."""
+        postfix, rollout = self._watcher.snapshot, self._config.current.outbound.rollout
+        known = (
+            self._in_vain.get(domain) or domain in self._routes or domain in postfix.local_domains
+        )
+        if not (known or rollout.exclusion(domain)) and len(self._checks.tasks) < _MAX_LOOKUPS:
+            self._checks.start(domain, lambda: self._look_up_unless_ours(domain, postfix))
+
+    async def _look_up_unless_ours(self, domain: Domain, postfix: PostfixSnapshot) -> None:
+        ruling = await self._routing.ruling(domain, postfix)
+        if ruling.obstacle is not Obstacle.ROUTE:
             self._start(domain)
 
     async def _wait_for(

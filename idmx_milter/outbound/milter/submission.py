@@ -50,6 +50,7 @@ class Submission:
     encrypted: bool
     arrived: float = field(default_factory=time.time)
     queue_id: str = ""
+    patience: float = 0  # the seconds for which it may yet wait for us
     targets: list[Target] = field(default_factory=list)
     content: MessageContent | None = None
 

@@ -1,71 +1,76 @@
-"""What the milter does with a submission at DATA. libmilter's threads decide it here, alone."""
+"""What the milter does with a submission at DATA. libmilter's threads decide it, without I/O."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
 
+from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.message.mail import Address
+from idmx_milter.outbound.milter.ports import PortChecks
 from idmx_milter.outbound.milter.submission import Submission, Target
-from idmx_milter.postfix.routing.address_tables import has_aliases
-from idmx_milter.postfix.settings import names
-from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.protocol.capabilities import RECIPIENTS_FLOOR
 from idmx_milter.protocol.domain import Domain
 
 
 @dataclass(frozen=True, slots=True)
-class MilterSnapshot:
-    """All that those threads may read. The event loop replaces it whole."""
-
-    config: Config
-    postfix: PostfixSnapshot
-    without_idmx: Mapping[Domain, str] = field(default_factory=dict)  # lately, and why
-    slow: frozenset[str] = frozenset()  # domains whose answer is not worth waiting for
-    held_ports: frozenset[int | None] = frozenset()  # their mail must pass through the queue
-
-
-@dataclass(frozen=True, slots=True)
-class Triage:
-    remote: list[Target]  # those that Postfix means to send by SMTP
+class Verdict:
+    unrouted: list[Target]  # those that Postfix means to send by SMTP
     look_up: set[Domain]
-    maybe_aliases: list[str]
     collect: bool  # the milter may deliver it, and so needs its content
     reasons: Mapping[Domain, str]  # for SMTP; empty for a domain that is yet to be looked up
 
 
-def triage(submission: Submission, known: MilterSnapshot, may_wait: bool) -> Triage:
-    """Postfix has accepted these recipients, so a stranger's are in our own domains."""
-    config, rollout = known.config, known.config.outbound.rollout
-    remote = [target for target in submission.targets if _is_remote(target, known)]
-    domains = {target.domain for target in remote if target.domain}
-    reasons = {d: rollout.exclusion(d) or known.without_idmx.get(d, "") for d in domains}
-    look_up = {d for d, reason in reasons.items() if not reason}
-    collect = (
-        may_wait
-        and config.outbound.direct
-        and len(submission.targets) <= RECIPIENTS_FLOOR  # more may take several round trips
-        and any(
-            target.mailer == names.TRANSPORT and target.domain not in known.slow
-            for target in submission.targets
+@dataclass(frozen=True, slots=True)
+class Triage:
+    """All that it reads is safe for any thread."""
+
+    config: LiveConfig
+    watcher: SnapshotWatcher
+    routes: Container[Domain]
+    why_not: Callable[[Domain, PostfixSnapshot], str]  # for a domain lately found without IDMX
+    is_slow: Callable[[Domain], bool]
+    ports: PortChecks
+
+    def judge(self, submission: Submission, may_wait: bool) -> Verdict:
+        """Postfix has accepted these recipients, so a stranger's are in our own domains."""
+        config, postfix = self.config.current, self.watcher.snapshot
+        outbound, routed, unrouted = config.outbound, set(), []
+        for target in submission.targets:
+            if not leaves_by_default(target, postfix, config):
+                continue
+            if target.domain and target.domain in self.routes:
+                routed.add(target.domain)
+            else:
+                unrouted.append(target)
+        is_current = bool(routed or unrouted) and postfix.is_current()
+        reasons = {
+            domain: outbound.rollout.exclusion(domain)
+            or (self.why_not(domain, postfix) if is_current else "")
+            for domain in {target.domain for target in unrouted if target.domain}
+        }
+        port = postfix, submission.server_port, outbound.direct_despite
+        collect = (
+            may_wait
+            and outbound.direct
+            and submission.client is not None
+            and len(submission.targets) <= RECIPIENTS_FLOOR  # more may take several round trips
+            and not all(map(self.is_slow, routed))
+            and not (is_current and self.ports.is_held(*port))
+            and _may_sign(submission, config)
         )
-        and submission.server_port not in known.held_ports
-        and _may_sign(submission, config)
-    )
-    # For `sendmail` mail, Postfix does not say which recipients are its own.
-    leaving = (names.TRANSPORT, known.postfix.default_transport)
-    own = [target.path.bare for target in submission.targets if target.mailer not in leaving]
-    return Triage(remote, look_up, own if has_aliases(known.postfix) else [], collect, reasons)
+        return Verdict(unrouted, {d for d, why in reasons.items() if not why}, collect, reasons)
 
 
-def _is_remote(target: Target, known: MilterSnapshot) -> bool:
-    postfix, mailer = known.postfix, target.mailer
-    if mailer == names.TRANSPORT or target.domain in postfix.local_domains:
+def leaves_by_default(target: Target, postfix: PostfixSnapshot, config: Config) -> bool:
+    """Whether Postfix, which shows no smtpd our routes, has chosen one that IDMX may replace."""
+    if target.domain in postfix.local_domains:
         return False
-    if mailer is None:
+    if target.mailer is None:  # for `sendmail` mail it does not say
         return "." in (target.domain or "")
     # Other transports mean a route of the operator's, which only the override passes.
-    return mailer == postfix.default_transport or (
-        known.config.outbound.override_relayhost and mailer not in postfix.own_transports
+    return target.mailer == postfix.default_transport or (
+        config.outbound.override_relayhost and target.mailer not in postfix.own_transports
     )
 
 

@@ -29,7 +29,7 @@ class RewritingTables:
             return list(dict.fromkeys(i for c in cleanups for n in names for i in c.items(n)))
 
         # smtpd caches the transport of an address, so what it tells us may predate an entry.
-        routing = postfix.own_transport_maps + postfix.routing.items("relocated_maps")
+        routing = postfix.routing.items("transport_maps") + postfix.routing.items("relocated_maps")
         return cls(
             postfix,
             items("canonical_maps", "sender_canonical_maps"),

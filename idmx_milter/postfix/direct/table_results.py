@@ -6,6 +6,7 @@ from pathlib import Path
 
 from idmx_milter.postfix.settings.instance import Postfix, PostfixError
 from idmx_milter.postfix.settings.syntax import members, split_list, table_type, unbrace
+from idmx_milter.runtime.stamps import Stamps, stamps_of
 
 _PATTERN = r"[!\s]*([^\w\s\\!])(?:\\.|(?!\{0})[^\\])*\{0}[A-Za-z]*"
 # As regexp_table(5) and cidr_table(5) have them. A regexp rule may have a second, negated pattern.
@@ -17,8 +18,6 @@ _RULES = {
 _CONDITION = re.compile(r"(?i)(?:if|endif)(?![a-z0-9])")
 _INDEXED = ("hash", "btree", "lmdb", "cdb")
 _INDEX_SUFFIXES = (".db", ".lmdb", ".cdb")  # Postfix 3.11 may serve one type from another's file
-
-Stamps = tuple[int, ...]
 
 
 def results_of(table: str, postfix: Postfix) -> frozenset[str] | None:
@@ -38,17 +37,6 @@ def files_of(table: str) -> list[Path]:
     kind, _, name = members(table)[-1].partition(":")
     suffixes = _INDEX_SUFFIXES if kind in _INDEXED else ("",)
     return [Path(name + suffix) for suffix in suffixes if name.startswith("/")]
-
-
-def stamps_of(files: list[Path]) -> Stamps:
-    return tuple(map(_changed_ns, files))
-
-
-def _changed_ns(file: Path) -> int:
-    try:
-        return file.stat().st_ctime_ns
-    except OSError:
-        return 0
 
 
 @functools.lru_cache(256)

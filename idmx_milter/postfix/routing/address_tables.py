@@ -1,7 +1,6 @@
 """Looks addresses up in Postfix's tables, in the order of virtual(5). Every function blocks."""
 
 from collections.abc import Collection, Iterator, Sequence
-from email.utils import getaddresses
 
 from idmx_milter.postfix.routing.domain_lists import listed_in
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
@@ -10,7 +9,6 @@ from idmx_milter.protocol.mailbox import unquote
 
 # Postfix asks these about whole addresses only.
 _PATTERN_TABLES = ("regexp:", "pcre:", "tcp:", "socketmap:", "cidr:")
-_DEEPEST_ALIAS = 5
 
 
 def find_addresses(
@@ -28,30 +26,6 @@ def find_addresses(
         found |= postfix.lookup(tables, addresses)
     hits = {address: [found[k] for k in listed if k in found] for address, listed in keys.items()}
     return {address: listed[0] for address, listed in hits.items() if listed}
-
-
-def has_aliases(postfix: PostfixSnapshot) -> bool:
-    return bool(postfix.settings["virtual_alias_maps"] or postfix.settings["alias_maps"])
-
-
-def forwards_of(addresses: Collection[str], postfix: PostfixSnapshot) -> set[str]:
-    """Where virtual(5) and aliases(5) lead. `:include:` and `.forward` files are not read."""
-    settings, origin = postfix.settings, postfix.routing.origin
-    # The stock alias_maps names NIS, which few hosts have.
-    local_tables = [table for table in settings.items("alias_maps") if not table.startswith("nis:")]
-    reached: set[str] = set()
-    new = {address if "@" in address else f"{address}@{origin}" for address in addresses}
-    for _ in range(_DEEPEST_ALIAS):
-        entries = list(find_addresses(settings.items("virtual_alias_maps"), new, postfix).values())
-        local = _delivered_locally(new, postfix) if local_tables else set()
-        users = [user for user, _, at in (a.rpartition("@") for a in new) if at.lower() in local]
-        entries += postfix.lookup(local_tables, users).values() if users else ()
-        written = (address for _, address in getaddresses(entries) if address)
-        found = {address if "@" in address else f"{address}@{origin}" for address in written}
-        new, reached = found - reached - new, reached | (found - new)
-        if not new:
-            break
-    return reached
 
 
 def _delivered_locally(addresses: Collection[str], postfix: PostfixSnapshot) -> set[str]:

@@ -4,18 +4,25 @@ import functools
 from collections.abc import Iterator
 
 from idmx_milter.postfix.routing.sender_routes import (
+    SENDER_TABLES,
     fallback_filter,
     has_sender_tables,
+    lacking_in_clone,
     needing_clones,
     route_without_tables,
 )
 from idmx_milter.postfix.settings import names
-from idmx_milter.postfix.settings.names import DELIVERY_STEPS, MAY_NAME_OUR_ROUTES, is_our_table
+from idmx_milter.postfix.settings.names import DELIVERY_STEPS, is_our_table
 from idmx_milter.postfix.settings.snapshot import DOMAIN_LISTS, PostfixSnapshot
 from idmx_milter.postfix.settings.values import Settings
 
 REQUIRE_TLS_FIELD = "Require-TLS-ESMTP"
 _RUN_SETUP = "; run 'postfix-idmx setup'"
+_RESOLVER_TABLES = (
+    *DOMAIN_LISTS,
+    *SENDER_TABLES,
+    *("address_verify_transport_maps", "relocated_maps"),
+)
 _SERVICES = (
     names.TRANSPORT,
     names.FALLBACK_SMTPD,
@@ -28,6 +35,26 @@ _SERVICES = (
 def conflict_in(postfix: PostfixSnapshot) -> str | None:
     """Blocks."""
     return next(_conflicts(postfix), None)
+
+
+@functools.lru_cache(1)
+def stale_copy_in(postfix: PostfixSnapshot) -> str | None:
+    """Why new mail must not take IDMX, although mail can still fall back."""
+    name = next(_not_taken_over(postfix), None)
+    return name and f"the IDMX services in master.cf lack the SMTP client's {name}{_RUN_SETUP}"
+
+
+def _not_taken_over(postfix: PostfixSnapshot) -> Iterator[str]:
+    """Overrides of the operator's SMTP clients that the transport or the fallback would skip."""
+    settings, smtp = postfix.settings, postfix.settings.smtp_service
+    if not (transport := settings.service(names.TRANSPORT)):
+        return
+    for step in DELIVERY_STEPS if smtp else ():
+        applied = settings.seen_by(transport).items(f"lmtp_{step}")
+        if not set(postfix.smtp.items(f"smtp_{step}")).issubset(applied):
+            yield f"smtp_{step}"
+    for original in filter(None, (*needing_clones(settings), smtp)):
+        yield from lacking_in_clone(original, postfix)
 
 
 def routes_do_harm(postfix: PostfixSnapshot) -> bool:
@@ -46,18 +73,17 @@ def lacking_services(settings: Settings) -> list[str]:
 
 
 def _harms(postfix: PostfixSnapshot) -> Iterator[str]:
-    settings = postfix.routing
-    if any(map(is_our_table, settings.items("transport_maps"))):
-        for name in lacking_services(settings):
-            yield f"master.cf lacks the service {name}{_RUN_SETUP}"
+    settings = postfix.queue_routing
+    for name in lacking_services(settings) if postfix.has_our_routes else ():
+        yield f"master.cf lacks the service {name}{_RUN_SETUP}"
     if "transport_maps" in settings.items("parent_domain_matches_subdomains"):
         yield (
             "parent_domain_matches_subdomains names transport_maps, so a domain's IDMX route"
             " would also take its subdomains' mail"
         )
-    # In relay_domains, for one, our routes would open a relay.
-    for name in sorted(postfix.settings.parameters, key=lambda name: name not in DOMAIN_LISTS):
-        if name not in MAY_NAME_OUR_ROUTES and is_our_table(settings[name]):
+    # In relay_domains, for one, our routes would change the transport of subdomains.
+    for name in _RESOLVER_TABLES:
+        if is_our_table(settings[name]):
             yield f"{name} includes our routes, by way of $transport_maps{_RUN_SETUP}"
 
 
@@ -71,8 +97,6 @@ def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:
         yield "smtp_generic_maps would hide the sender from the sender-dependent tables"
     if _logs_in_by_sender(postfix.smtp) and postfix.smtp["smtp_generic_maps"]:
         yield "smtp_generic_maps would hide the sender from smtp_sender_dependent_authentication"
-    for name in _not_taken_over(postfix):
-        yield f"the IDMX services in master.cf lack the SMTP client's {name}{_RUN_SETUP}"
     own_route = by_sender or fallback_filter(route_without_tables(postfix), postfix)
     if own_route and not fallback_asks_us(postfix):
         yield f"{names.FALLBACK_SMTPD} cannot take the route that Postfix would choose{_RUN_SETUP}"
@@ -81,26 +105,6 @@ def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:
 
 def _logs_in_by_sender(smtp: Settings) -> bool:
     return all(map(smtp.enabled, ("smtp_sasl_auth_enable", "smtp_sender_dependent_authentication")))
-
-
-def _not_taken_over(postfix: PostfixSnapshot) -> Iterator[str]:
-    """Overrides of the operator's SMTP clients that the transport or the fallback would skip."""
-    settings, smtp = postfix.settings, postfix.settings.smtp_service
-    if not (transport := settings.service(names.TRANSPORT)):
-        return
-    for step in DELIVERY_STEPS if smtp else ():
-        applied = settings.seen_by(transport).items(f"lmtp_{step}")
-        if not set(postfix.smtp.items(f"smtp_{step}")).issubset(applied):
-            yield f"smtp_{step}"
-    clones = {names.clone_of(service.name): service for service in needing_clones(settings)}
-    for name, original in (clones | ({names.FALLBACK_TRANSPORT: smtp} if smtp else {})).items():
-        if (clone := settings.service(name)) is None:
-            yield f"clone {name}"
-            continue
-        own = {*names.DELIVERY_REWRITES, "syslog_name"}
-        for option, value in original.options.items():
-            if option.removeprefix("smtp_") not in own and clone.options.get(option) != value:
-                yield option
 
 
 def _hiding_requiretls(postfix: PostfixSnapshot) -> Iterator[str]:

@@ -4,14 +4,14 @@ import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from idmx_milter.postfix.routing.conflicts import conflict_in, routes_do_harm
+from idmx_milter.postfix.routing.conflicts import conflict_in, routes_do_harm, stale_copy_in
 from idmx_milter.postfix.routing.domain_lists import first_hits, listed_in, with_parents
 from idmx_milter.postfix.routing.sender_routes import SENDS_NO_MAIL, routes_of
 from idmx_milter.postfix.routing.tls_policy import TlsDemand, demand_of
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.instance import PostfixError
 from idmx_milter.postfix.settings.snapshot import DOMAIN_LISTS, PostfixSnapshot
-from idmx_milter.protocol.domain import Domain
+from idmx_milter.protocol.domain import Domain, spellings
 from idmx_milter.protocol.text import sanitize
 
 _ANY_SENDER = "postmaster@sender.invalid"
@@ -25,10 +25,11 @@ class Obstacle(enum.Enum):
     PAUSE = enum.auto()  # the operator has stopped outgoing mail
     DOUBT = enum.auto()  # the answer cannot be had
     CONFLICT = enum.auto()  # our wiring would bypass one of Postfix's settings
+    STALE = enum.auto()  # as CONFLICT, but mail can fall back
 
     @property
     def is_unintended(self) -> bool:
-        """The operator chose no other route, so a request in doubt is settled first."""
+        """The operator chose no other route, so mail that is committed to IDMX stays on it."""
         return self in (Obstacle.DOUBT, Obstacle.CONFLICT)
 
 
@@ -64,11 +65,17 @@ def _rulings(
         for domain in listed_in(parameter, domains, snapshot):
             yield domain, Ruling(Obstacle.ROUTE, f"it is in {parameter}, so its mail comes here")
     routed = first_hits(
-        snapshot, snapshot.own_transport_maps, domains, lambda d: [*with_parents(d), "*"]
+        snapshot,
+        snapshot.routing.items("transport_maps"),
+        domains,
+        lambda d: [*with_parents(d), "*"],
     )
     for domain, (key, value) in routed.items():
-        reason = sanitize(f"transport_maps has your own route for it: {key} {value}")
-        yield domain, Ruling(Obstacle.ROUTE, reason)
+        if value.strip() != ":":  # transport(5): that changes nothing
+            reason = sanitize(f"transport_maps has your own route for it: {key} {value}")
+            yield domain, Ruling(Obstacle.ROUTE, reason)
+        elif key in spellings(domain):  # Postfix looks no further, and so never asks us
+            yield domain, Ruling(Obstacle.ROUTE, f"transport_maps has the entry '{key} :'")
     if general := general_ruling(snapshot, override_relayhost):
         yield from ((domain, general) for domain in domains)
         return
@@ -86,7 +93,7 @@ def _rulings(
 def general_ruling(snapshot: PostfixSnapshot, override_relayhost: bool) -> Ruling | None:
     """What keeps every domain off IDMX, if anything does."""
     settings = snapshot.routing
-    transport, _, next_hop = settings["default_transport"].partition(":")
+    transport = snapshot.default_transport
     if conflict := conflict_in(snapshot):
         return Ruling(Obstacle.ROUTE if routes_do_harm(snapshot) else Obstacle.CONFLICT, conflict)
     paused = snapshot.deferred_transports
@@ -94,16 +101,22 @@ def general_ruling(snapshot: PostfixSnapshot, override_relayhost: bool) -> Rulin
         return Ruling(Obstacle.PAUSE, f"defer_transports names {transport}")
     if (service := settings.service(transport)) and service.command in SENDS_NO_MAIL:
         return Ruling(Obstacle.ROUTE, f"default_transport is {transport}, which sends no mail")
-    if override_relayhost:
-        return None
-    mend = "; outbound.override_relayhost = true would allow IDMX"
-    if next_hop or not settings.smtp_service:
-        return Ruling(Obstacle.RELAY, f"default_transport is {settings['default_transport']}{mend}")
-    if settings["relayhost"]:
-        return Ruling(Obstacle.RELAY, f"relayhost is set{mend}")
-    if _ignores_dns(snapshot):
-        return Ruling(Obstacle.RELAY, f"Postfix's SMTP client does not ask DNS{mend}")
+    if not override_relayhost and (relay := _general_route(snapshot)):
+        return Ruling(
+            Obstacle.RELAY, f"{relay}; outbound.override_relayhost = true would allow IDMX"
+        )
+    if stale := stale_copy_in(snapshot):
+        return Ruling(Obstacle.STALE, stale)
     return None
+
+
+def _general_route(snapshot: PostfixSnapshot) -> str | None:
+    settings = snapshot.routing
+    if settings["default_transport"].partition(":")[2] or not settings.smtp_service:
+        return f"default_transport is {settings['default_transport']}"
+    if settings["relayhost"]:
+        return "relayhost is set"
+    return "Postfix's SMTP client does not ask DNS" if _ignores_dns(snapshot) else None
 
 
 def _ignores_dns(snapshot: PostfixSnapshot) -> bool:

@@ -1,6 +1,6 @@
 """The transport and next hop that Postfix would choose for a sender's mail to other domains."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from idmx_milter.postfix.routing.address_tables import find_addresses
@@ -63,12 +63,11 @@ def fallback_filter(route: SmtpRoute, postfix: PostfixSnapshot) -> str | None:
     """The content filter that takes `route`; None if it is the one that idmx-fallback has."""
     settings = postfix.settings
     service = settings.service(route.transport)
-    if service and service == settings.smtp_service:
-        clone = names.FALLBACK_TRANSPORT
-    elif service and applied_already(service, settings):
-        clone = names.clone_of(service.name)
-    else:
+    if not (service and (service == settings.smtp_service or applied_already(service, settings))):
         return str(route)
+    if any(lacking_in_clone(service, postfix)):  # a second rewrite is better than a lost option
+        return str(route)
+    clone = _clone_name(service, settings)
     # A pause counts for more than a second rewrite. Mail that has passed a pause of our own
     # transport was flushed by the operator, and is meant to leave.
     paused = postfix.deferred_transports
@@ -77,6 +76,26 @@ def fallback_filter(route: SmtpRoute, postfix: PostfixSnapshot) -> str | None:
     if clone == names.FALLBACK_TRANSPORT and route.next_hop == settings["relayhost"]:
         return None
     return f"{clone}:{route.next_hop}"
+
+
+def lacking_in_clone(original: Service, postfix: PostfixSnapshot) -> Iterator[str]:
+    """What has been added to an SMTP client since it was copied for mail that falls back."""
+    settings = postfix.settings
+    if (clone := settings.service(name := _clone_name(original, settings))) is None:
+        yield f"clone {name}"
+        return
+    made_already = settings.seen_by(settings.service(names.TRANSPORT))
+    for option, value in original.options.items():
+        if (rewrite := option.removeprefix("smtp_")) in names.DELIVERY_REWRITES:
+            if original == settings.smtp_service and made_already[f"lmtp_{rewrite}"] != value:
+                yield option
+        elif option != "syslog_name" and clone.options.get(option) != value:
+            yield option
+
+
+def _clone_name(original: Service, settings: Settings) -> str:
+    usual = original == settings.smtp_service
+    return names.FALLBACK_TRANSPORT if usual else names.clone_of(original.name)
 
 
 def applied_already(service: Service, settings: Settings) -> list[str]:

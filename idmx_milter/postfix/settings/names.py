@@ -7,13 +7,14 @@ from idmx_milter.postfix.settings.syntax import Service, reference_to
 
 MILTER_SOCKET = "idmx/milter"
 POLICY_SOCKET = "idmx/policy"
+FEED_SOCKET = "idmx/feed"  # on which the milter tells the policy daemon its routes
 LMTP_SOCKET = "idmx/lmtp"
 RECEIPT_SOCKET = "idmx/receipt"
 FALLBACK_POLICY_SOCKET = "idmx/fallback"
 KEEPER_SOCKET = "idmx-in/keeper"
-POLICY_MAP = "idmx"
 
 TRANSPORT = "idmx"
+RESOLVER = "idmx-rewrite"
 FALLBACK_SMTPD = "idmx-fallback"
 FALLBACK_CLEANUP = "idmx-cleanup"
 FALLBACK_TRANSPORT = "idmx-smtp"
@@ -26,10 +27,11 @@ INBOUND_DNSBLOG = "idmx-in-dnsblog"
 HEADER_CHECKS_HOOK = "idmx_header_checks"
 MILTER_MAPS_HOOK = "idmx_milter_maps"
 HOOKS = (HEADER_CHECKS_HOOK, MILTER_MAPS_HOOK)
+ROUTES_HOOK = "idmx_routes"
+POLICY_TABLE = "memcache:idmx_policy"
 RESULTS_SECRET = "idmx_results_secret"
 
-_OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-smtp(-.+)?|-in(-.+)?)?")
-MAY_NAME_OUR_ROUTES = ("transport_maps", "proxy_read_maps")
+_OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-(rewrite|smtp|in)(-.+)?)?")
 
 # What Postfix's SMTP client does to a message on its way out. The transport does it in
 # its place, so the fallback must not do it again.
@@ -49,8 +51,8 @@ LANES = "idmx/to"
 _LONGEST_LANE = 107
 
 
-def lane(domain: str | int) -> str:
-    """Lane 0 is for no domain, and always there. A name that is too long loses its start."""
+def lane(domain: str) -> str:
+    """A name that is too long loses its start."""
     if len(path := f"{LANES}/{domain}") > _LONGEST_LANE:
         start = f"{LANES}/{zlib.crc32(path.encode()):08x}_"
         return start + path[len(start) - _LONGEST_LANE :]
@@ -67,8 +69,13 @@ def clone_of(transport: str) -> str:
     return f"{FALLBACK_TRANSPORT}-{transport}"
 
 
+def copied_resolver(name: str, usual: str) -> str:
+    """The operator's rewrite service, given the one that the queue manager asks."""
+    return usual if name == RESOLVER else name.removeprefix(f"{RESOLVER}-")
+
+
 def is_our_table(table: str) -> bool:
-    return f"socketmap:unix:{POLICY_SOCKET}:" in table
+    return POLICY_TABLE in table
 
 
 def is_our_service(service: Service) -> bool:

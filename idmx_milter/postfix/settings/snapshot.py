@@ -14,6 +14,7 @@ from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.names import is_our_table
 from idmx_milter.postfix.settings.syntax import is_table, members
 from idmx_milter.postfix.settings.values import Settings
+from idmx_milter.runtime.stamps import Stamps, stamps_of
 
 DOMAIN_LISTS = (
     "mydestination",
@@ -44,11 +45,12 @@ class PostfixSnapshot:
         self._files = [postfix.config_dir / name for name in ("main.cf", "master.cf")]
         self._stamps = self._stamp()  # before reading, so that no change can slip between
         self.settings = settings = postfix.settings()
-        self.routing = settings.seen_by(settings.service(settings["rewrite_service_name"]))
+        resolver = settings.seen_by(settings.queue_manager)["rewrite_service_name"]
+        copied = names.copied_resolver(resolver, settings["rewrite_service_name"])
+        self.routing = settings.seen_by(settings.service(copied))  # as it would be without us
+        self.queue_routing = settings.seen_by(settings.service(resolver))
+        self.has_our_routes = any(map(is_our_table, self.queue_routing.items("transport_maps")))
         self.smtp = settings.seen_by(settings.smtp_service)
-        self.own_transport_maps = [
-            t for t in self.routing.items("transport_maps") if not is_our_table(t)
-        ]
         checks = (settings.seen_by(s).items(name) for s in settings.services for name in _CHECKS)
         self._files += _files_of(table for tables in checks for table in tables)
         self._stamps += self._stamp()[2:]
@@ -60,17 +62,12 @@ class PostfixSnapshot:
         self._sources = list(_sources(self.smtp))
         lists = ("inet_interfaces", "proxy_interfaces")
         self._interfaces = {address for name in lists for address in _addresses(settings, name)}
-        self._policy_socket = settings.queue_directory / names.POLICY_SOCKET
 
     def is_current(self) -> bool:
         return self._stamp() == self._stamps
 
     def lookup(self, tables: Sequence[str], keys: Iterable[str]) -> dict[str, str]:
         return self.postfix.lookup(tables, keys, self.settings.queue_directory)
-
-    def policy_changed_at(self) -> float:
-        """The policy daemon touches its socket when it starts and when it reloads."""
-        return _changed_ns(self._policy_socket) / 1e9
 
     @cached_property
     def postfix_uid(self) -> int:
@@ -93,8 +90,7 @@ class PostfixSnapshot:
 
     @cached_property
     def deferred_transports(self) -> list[str]:
-        manager = self.settings.service(self.settings["queue_service_name"])
-        return self.settings.seen_by(manager).items("defer_transports")
+        return self.settings.seen_by(self.settings.queue_manager).items("defer_transports")
 
     @property
     def source_addresses(self) -> tuple[str, ...]:
@@ -110,8 +106,8 @@ class PostfixSnapshot:
             return True
         return self.settings["inet_interfaces"] == "all" and _is_local(address)
 
-    def _stamp(self) -> list[int]:
-        return [_changed_ns(file) for file in self._files]
+    def _stamp(self) -> Stamps:
+        return stamps_of(self._files)
 
 
 class SnapshotWatcher:
@@ -129,17 +125,10 @@ class SnapshotWatcher:
         return self.snapshot
 
 
-def _changed_ns(file: Path) -> int:
-    try:
-        return file.stat().st_ctime_ns
-    except OSError:
-        return 0
-
-
 def _files_of(entries: Iterable[str]) -> list[Path]:
-    """Those that a list of names, files and tables is read from, apart from our own routes."""
+    """Those that a list of names, files and tables is read from."""
     found = []
-    for entry in (entry.lstrip("!") for entry in entries if not is_our_table(entry)):
+    for entry in (entry.lstrip("!") for entry in entries):
         for table in members(entry) if is_table(entry) else [f":{entry}"]:
             kind, _, name = table.partition(":")
             if name.startswith("/"):

@@ -21,6 +21,11 @@ def split_list(value: str, separators: str = ", \t\r\n") -> list[str]:
     return [item for item in (*items, value[start:]) if item]
 
 
+def appended(items: str, item: str) -> str:
+    separator = ", " if " " in items else ","  # an override without braces cannot hold a space
+    return f"{items}{separator}{item}" if items else item
+
+
 def unbrace(item: str) -> str:
     return item[1:-1].strip() if item.startswith("{") and item.endswith("}") else item
 

@@ -34,7 +34,7 @@ class Settings:
 
     def service(self, name: str) -> Service | None:
         """An internal service: `smtp` is the client, not the server on port 25."""
-        keys = f"{name}/unix", f"{name}/pass"
+        keys = f"{name}/unix", f"{name}/pass", f"{name}/fifo"
         return next((service for service in self.services if service.key in keys), None)
 
     def seen_by(self, service: Service | None) -> "Settings":
@@ -48,6 +48,10 @@ class Settings:
         """How many clients an internal service can serve at once, up to `most`."""
         limit = service.fields[6] if (service := self.service(name)) else "-"
         return min(int(self["default_process_limit"] if limit == "-" else limit) or most, most)
+
+    @property
+    def queue_manager(self) -> Service | None:
+        return self.service(self["queue_service_name"])
 
     @property
     def queue_directory(self) -> Path:

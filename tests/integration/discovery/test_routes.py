@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.lab import answers, new_tag, wait_for
+from tests.lab import answers, memcache, new_tag, wait_for
 
 PINNING = answers.capabilities(discovery_pin_max_age=3600)
 # Its port parameter is one byte long.
@@ -74,7 +74,10 @@ def test_an_idn_is_routed_in_both_spellings(lab, sender):
     for spelling in ("Bücher.test", "XN--bcher-kva.test", "bücher.test"):
         post = arrives(sender, receiver, spelling, mail_options=["SMTPUTF8"])
         assert post.envelope["to"] == ["bob@xn--bcher-kva.test"]
-    assert {"bücher.test", "xn--bcher-kva.test"} <= sender.routes()
+    with memcache.connect(sender) as link:
+        assert all(
+            memcache.ask(link, name.encode()) for name in ("bücher.test", "xn--bcher-kva.test")
+        )
 
 
 @pytest.mark.parametrize(

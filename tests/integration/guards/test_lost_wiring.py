@@ -9,8 +9,8 @@ import pytest
 from idmx_milter.outbound.control import ask_daemon
 from tests.lab import OUTSIDE, answers, wait_for
 
-# Its smtpd names this cleanup service, and takes no mail without it. Only the metric is tested.
-NEEDED_BY_PORT_25 = ("-MX", "idmx-in-cleanup/unix")
+# A service of Postfix's own names each of these, and needs it. Only the metric is tested.
+NAMED_BY_POSTFIX = {("-MX", "idmx-in-cleanup/unix"), ("-MX", "idmx-rewrite/unix")}
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -82,7 +82,7 @@ def test_any_one_part_can_go(host, receiver, mx):
     for removal in parts:
         host.postconf(*removal)
         missing = wait_for(faults, f"a metric after {removal}")
-        if removal != NEEDED_BY_PORT_25:
+        if removal not in NAMED_BY_POSTFIX:
             settle(host)
             assert_mail_flows(host, receiver, mx, missing, removal)
         path = host.config_dir / ("main.cf" if removal[0] == "-X" else "master.cf")

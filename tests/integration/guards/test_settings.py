@@ -4,7 +4,7 @@ import smtplib
 
 import pytest
 
-from tests.lab import OUTSIDE, wait_for
+from tests.lab import OUTSIDE, answers, wait_for
 from tests.lab.scene import MILTER, RELAY, SMTP
 
 
@@ -77,7 +77,31 @@ def test_relay_domains_from_transport_maps_opens_no_relay(lab, scene, host, doma
     assert_closed(before_setup)
     before_setup.send("bob@backup.test", source=OUTSIDE)
     with scene.changed(relay_domains="$transport_maps"):  # written after setup
+        assert_closed(host)
         wait_for(lambda: not host.routes(), "all routes to go")
         assert scene.way(f"bob@{scene.new_domain()}") == SMTP
         assert not host.routes()
-        assert_closed(host)
+
+
+def test_an_entry_that_changes_no_route_leaves_idmx_on(scene, host, domain):
+    table = host.table("neutral", "* :\n.peer.test :")
+    with scene.changed(transport_maps=f"{table}, {host.postconf('-h', 'transport_maps')}"):
+        assert scene.way(f"bob@{domain}") == MILTER
+
+
+@pytest.mark.parametrize(
+    "answer", [answers.problem(429, "rate_limited"), answers.each("deferred", "mailbox_full")]
+)
+def test_a_new_option_of_the_smtp_client_sends_only_new_mail_by_smtp(scene, host, domain, answer):
+    with scene.answering(answer):
+        waiting = host.send(f"bob@{domain}")
+        host.wait_for_deferral(f"bob@{domain}")
+        with scene.changed(overrides=["smtp/unix/smtp_helo_name=other.a.test"]):
+            tried = len(scene.receiver.posts_of(waiting))
+            host.tool("postqueue", "-f")
+            [new] = scene.mx.wait_for_mail(host.send(f"carol@{domain}"))
+            assert b"from other.a.test" in new.head
+            wait_for(lambda: scene.receiver.posts_of(waiting)[tried:], "another attempt")
+            scene.receiver.answers = [answers.accept]
+            scene.drain()
+    assert not scene.mx.mail(waiting)

@@ -68,16 +68,15 @@ def test_a_directory_that_is_emptied_under_the_daemons_loses_nothing(sender, rou
     with sender.milter.frozen():
         for path in state.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-    wait_for(lambda: len(list(state.glob("*.replaced"))) == 2, "both files to be restored")
-    sender.milter.kill()
-    sender.milter.start()
+    wait_for(lambda: len(list(state.glob("*.replaced"))) == 2, "both files to be back")
     receiver.answers = [accept]
+    sender.tool("postqueue", "-f")
     fresh = sender.send(f"{new_tag()}@{receiver.domain}")
     sender.drain()
     assert one_request(receiver.posts_of(waiting))
     assert len(receiver.posts_of(fresh)) == 1
     assert not mx.mail(waiting)
-    assert complaints(sender).count("restored whole") == 2
+    assert complaints(sender).count("was deleted") == 2
 
 
 def test_without_the_daemon_discover_does_the_work_itself(lab, sender):

@@ -1,21 +1,22 @@
-"""The policy daemon as Postfix and systemd meet it."""
+"""The policy daemon as Postfix and a service manager meet it."""
 
 import contextlib
-import os
 import resource
 import signal
-import socket
+import subprocess
+import sys
+import time
 
 import pytest
 
 from idmx_milter.postfix.settings import names
 from tests.lab import wait_for
+from tests.lab.memcache import ask, connect
 from tests.lab.process import Daemon
 from tests.lab.scene import Scene
-from tests.lab.socketmap import ask, connect
 
 ROUTED = "ätsch.peer.test"
-FOUND = f"OK {names.route_for('xn--tsch-koa.peer.test')}".encode()
+FOUND = names.route_for("xn--tsch-koa.peer.test").encode()
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +30,7 @@ def test_odd_keys_get_an_answer_each_on_one_connection(host):
     keys = [b"*", b"", "ätsch.example".encode(), b"[192.0.2.1]", b"\xff\xfe.test", b"x" * 10_000]
     with connect(host) as link:
         for key in [*keys, b"bob@" + ROUTED.encode(), b".peer.test", b"a\0b", b"a\nb"]:
-            assert ask(link, key) == b"NOTFOUND "
-        assert ask(link, b"a.test", table=b"other").startswith(b"PERM ")
+            assert ask(link, key) is None
         for spelling in (ROUTED, ROUTED.upper(), "xn--tsch-koa.peer.test."):
             assert ask(link, spelling.encode()) == FOUND
 
@@ -47,7 +47,7 @@ def test_5000_connections_leave_no_descriptor_behind(host):
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     at_once = 5000 if most > 6000 else 500
     with connect(host) as link:
-        ask(link, ROUTED.encode())  # which opens its databases
+        ask(link, ROUTED.encode())
         before = host.policy.descriptors()
     for _ in range(5000 // at_once):
         with contextlib.ExitStack() as open_links:
@@ -56,13 +56,12 @@ def test_5000_connections_leave_no_descriptor_behind(host):
     wait_for(lambda: host.policy.descriptors() <= before, "the descriptors to be closed")
 
 
-@pytest.mark.parametrize("name", ["policy", "milter"])
-def test_a_second_daemon_fails_and_leaves_the_first_its_sockets(host, name):
+def test_a_second_milter_fails_and_leaves_the_first_its_sockets(host):
     sockets = sorted((host.queue_dir / "idmx").iterdir())
     inodes = [path.stat().st_ino for path in sockets]
-    done = host.cli(name, check=False)
+    done = host.cli("milter", check=False)
     assert done.returncode != 0
-    assert f"another 'postfix-idmx {name}' is running" in done.stderr
+    assert "another 'postfix-idmx milter' is running" in done.stderr
     assert [path.stat().st_ino for path in sockets] == inodes
 
 
@@ -79,42 +78,33 @@ def test_a_daemon_that_cannot_listen_exits_non_zero(host, name):
     assert str(path) in done.stderr
 
 
-def test_the_watchdog_is_fed_only_while_the_daemon_can_answer(host):
-    host.policy.kill()  # which leaves its socket file
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-        systemd.bind(str(host.directory / "notify"))
-        environment = {"NOTIFY_SOCKET": systemd.getsockname(), "WATCHDOG_USEC": "200000"}
-        output = host.directory / "watched.output"
-        watched = Daemon(host.policy.command, output, env=os.environ | environment)
-        host.lab.on_exit(watched.stop)
-        watched.launch()
-        systemd.settimeout(30)
-        assert systemd.recv(100) == b"READY=1"
-        with connect(host) as link:
-            assert ask(link, ROUTED.encode()) == FOUND
-        assert [systemd.recv(100) for _ in range(3)] == [b"WATCHDOG=1"] * 3
-        watched.signal(signal.SIGSTOP)
-        systemd.settimeout(0.5)
-        with pytest.raises(TimeoutError):
-            for _ in range(1000):  # past those that were already sent
-                systemd.recv(100)
-        watched.signal(signal.SIGCONT)
-        systemd.settimeout(30)
-        assert systemd.recv(100) == b"WATCHDOG=1"
-        assert watched.stop() == 0
-    host.policy.start()
+def test_one_that_takes_over_leaves_no_lookup_without_its_route(lab, host):
+    """Postfix's own client asks, as the queue manager's resolver does."""
+    table = host.config_dir / "policy.cf"
+    table.write_text(
+        f"memcache = unix:{host.queue_dir}/idmx/policy\nbackup = inline:{{-=-}}\nmax_try = 1\n"
+    )
+    command = ["postmap", "-c", host.config_dir, "-q", "-", f"memcache:{table}"]
+    stand_in = Daemon(host.policy.command, host.directory / "stand-in.output")
+    lab.on_exit(stand_in.stop)
+    with (host.directory / "answers").open("w+") as found:
+        postmap = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=found, bufsize=0)
+        asked = 0
+        for new, old in ((stand_in, host.policy), (host.policy, stand_in)):
+            new.launch()
+            while old.running:
+                assert (asked := asked + 1) < 30_000
+                postmap.stdin.write(f"bob@{ROUTED}\n{ROUTED}\n".encode())
+                time.sleep(0.002)
+            assert old.stop() == 0
+        postmap.communicate(timeout=60)
+        found.seek(0)
+        assert len(found.readlines()) == asked
 
 
-@pytest.mark.parametrize("hang", ["stopped", "blocked"])
-def test_without_systemd_a_hung_daemon_ends_itself(host, hang):
-    saved = host.config_file.with_suffix(".saved")
-    host.config_file.rename(saved)
-    os.mkfifo(host.config_file)  # a reload blocks the event loop on it
-    try:
-        host.policy.signal(signal.SIGSTOP if hang == "stopped" else signal.SIGHUP)
-        assert host.policy.popen.wait(timeout=60) == -signal.SIGKILL
-    finally:
-        saved.rename(host.config_file)
-    if hang == "blocked":
-        assert "in reload_config" in host.policy.output()
-    host.policy.start()
+def test_it_says_where_it_hangs_and_ends_itself():
+    code = "import asyncio, time; from idmx_milter.runtime.deadline import die_when_hung\n"
+    code += "async def stuck(): die_when_hung(1); time.sleep(60)\nasyncio.run(stuck())"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=50)
+    assert done.returncode == -signal.SIGKILL
+    assert "in stuck" in done.stderr

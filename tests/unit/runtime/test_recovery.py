@@ -73,7 +73,7 @@ def test_damage_that_is_met_during_a_check_brings_the_next_one_forward(tmp_path,
     assert (tmp_path / "db.damaged").exists()
 
 
-def test_a_file_that_is_deleted_while_in_use_is_restored_whole(tmp_path):
+def test_a_file_that_is_deleted_while_in_use_is_started_anew(tmp_path):
     path = tmp_path / "state" / "db"
     path.parent.mkdir()
 
@@ -86,8 +86,8 @@ def test_a_file_that_is_deleted_while_in_use_is_restored_whole(tmp_path):
         await database.close()
         return await add_rows(RecoveringDatabase(path, MIGRATIONS), 0)
 
-    assert asyncio.run(run()) == 502
-    assert "restored whole" in note_path(path).read_text()
+    assert asyncio.run(run()) == 1
+    assert "was deleted" in note_path(path).read_text()
 
 
 def test_a_sound_file_and_one_from_a_later_release_are_left_alone(tmp_path):

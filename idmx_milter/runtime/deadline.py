@@ -1,8 +1,8 @@
-"""Ends the process if its event loop stops turning, where systemd is not there to do so.
+"""Ends the process if its event loop stops turning.
 
-A policy daemon that accepts a lookup and does not answer stalls Postfix's queue manager, while a
-dead one delays only IDMX mail. The kernel keeps the timer and its signal is SIGKILL, so it works
-whatever holds the interpreter's lock, and on a process that SIGSTOP has stopped.
+Postfix waits for a daemon that hangs, and carries on without one that is dead. The kernel keeps
+the timer and its signal is SIGKILL, so it works whatever holds the interpreter's lock, and on a
+process that SIGSTOP has stopped.
 """
 
 import asyncio
@@ -12,7 +12,6 @@ import os
 import signal
 import time
 
-SECONDS = 5  # as WatchdogSec in the unit
 _SIGEV_SIGNAL = 0
 
 
@@ -27,18 +26,18 @@ class _SignalEvent(ctypes.Structure):
     )
 
 
-def die_when_hung() -> None:
+def die_when_hung(seconds: int) -> None:
     loop, timer = asyncio.get_running_loop(), ctypes.c_void_p()
     library = ctypes.CDLL("librt.so.1", use_errno=True)  # Python does not offer timer_create(2)
     event = _SignalEvent(number=signal.SIGKILL, notify=_SIGEV_SIGNAL)
     if library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer)):
         raise OSError(ctypes.get_errno(), f"timer_create: {os.strerror(ctypes.get_errno())}")
-    once = (ctypes.c_long * 4)(0, 0, SECONDS, 0)  # struct itimerspec
+    once = (ctypes.c_long * 4)(0, 0, seconds, 0)  # struct itimerspec
     faulthandler.register(signal.SIGALRM)
 
     def postpone() -> None:
         library.timer_settime(timer, 0, once, None)
-        signal.alarm(SECONDS - 1)  # prints where it hangs, before the end
-        loop.call_later(1, postpone)
+        signal.setitimer(signal.ITIMER_REAL, seconds - 0.1)  # prints where it hangs, before the end
+        loop.call_later(seconds / 8, postpone)
 
     postpone()

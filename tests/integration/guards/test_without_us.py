@@ -84,7 +84,8 @@ def test_mail_waits_for_a_milter_that_restarts(scene, host, domain):
 def test_a_dead_milter_holds_only_mail_in_doubt_and_only_for_the_window(
     scene, host, domain, restarted
 ):
-    other = scene.routed_domain()
+    host.cli("discover", other := scene.new_domain())
+    scene.wait_for_route(other)
     with scene.configured(testing={"milter_grace": "0s"}), scene.answering(answers.hang_up):
         doubtful = host.send(f"bob@{domain}")
         host.wait_for_deferral(f"bob@{domain}")

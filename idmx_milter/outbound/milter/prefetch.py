@@ -4,14 +4,13 @@ import asyncio
 import logging
 import sqlite3
 import time
-from collections import Counter
 from collections.abc import Mapping
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.discovery.decision import Choice, Decision
 from idmx_milter.discovery.parts import DiscoveryParts
 from idmx_milter.outbound.counts import Counts, MailPath
-from idmx_milter.outbound.message.mail import domain_of
+from idmx_milter.outbound.milter.rehearsal import Rehearsal
 from idmx_milter.outbound.milter.submission import Submission
 from idmx_milter.outbound.milter.triage import Verdict
 from idmx_milter.postfix.routing.rulings import Obstacle
@@ -42,6 +41,7 @@ class RoutePrefetch:
         self._routes = parts.routes
         self._routing = parts.routing
         self._counts = counts
+        self._rehearsal = Rehearsal(config, parts, counts)
         self._lookups: SingleFlight[Domain, Decision | None] = SingleFlight()
         self._checks: SingleFlight[Domain, None] = SingleFlight()
         self._answered: set[Domain] = set()  # DNS has spoken; the rest is local work
@@ -68,14 +68,12 @@ class RoutePrefetch:
             await self._wait_for(lookups, patience, by_pickup=submission.client is None)
         decided = [task.result() for task in lookups.values() if task.done()]
         usable = {d.domain: d for d in decided if d and d.choice is Choice.IDMX}
-        if observing:
-            self._observe(submission, usable, postfix)
-            routed = set()
-        else:
-            routed |= usable.keys()
+        routed = set() if observing else routed | usable.keys()
         for domain in (target.domain for target in verdict.unrouted if target.domain not in routed):
             reason = (verdict.reasons[domain] or self.why_not(domain, postfix)) if domain else ""
             self._counts.add(MailPath.SMTP, 1, domain or "", reason)
+        if observing:
+            await self._rehearsal.observe(submission, usable, postfix)
 
     def look_up_soon(self, domain: Domain) -> None:
         """For a domain in the queue. No milter is shown those of aliases, bounces or some ports."""
@@ -110,25 +108,6 @@ class RoutePrefetch:
         if domain not in self._lookups.tasks and len(self._lookups.tasks) >= _MAX_LOOKUPS:
             return None
         return self._lookups.start(domain, lambda: self._look_up(domain))
-
-    def _observe(
-        self, submission: Submission, usable: dict[Domain, Decision], postfix: PostfixSnapshot
-    ) -> None:
-        sender = submission.sender.bare
-        domain = domain_of(sender if "@" in sender else f"@{postfix.settings.origin}")
-        if domain not in self._config.current.signing:
-            return
-        targets = [target for target in submission.targets if target.domain in usable]
-        for name, recipients in Counter(target.domain or "" for target in targets).items():
-            self._counts.add(MailPath.OBSERVED, recipients, name)
-        for target in targets:
-            assert target.domain
-            log.info(
-                "%s: to=<%s>, status=observed (would go over IDMX to %s)",
-                submission.queue_id,
-                sanitize(target.path.bare, 320),
-                usable[target.domain].reason,
-            )
 
     async def _look_up(self, domain: Domain) -> Decision | None:
         started, postfix = time.monotonic(), self._watcher.snapshot

@@ -19,7 +19,9 @@ def test_there_are_seven_sets():
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_says_what_setup_would_write(lab, name):
     host = lab.host(f"{name}.test", start=False)
-    host.postconf("-F", "*/*/chroot=y")  # as the examples are; Debian drops it after release 13
+    # As the examples are; Debian drops it after release 13.
+    host.postconf("-F", "*/*/chroot=y")
+    host.postconf("-F", "qmgr/unix/chroot=n")
     example, postfix = Example(name, host), Postfix(host.config_dir)
     example.install_config()
     example.install_postfix_files(product=False)

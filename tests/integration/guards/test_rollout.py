@@ -42,6 +42,26 @@ def test_observe_sends_by_smtp_and_records_what_would_have_gone_over_idmx(scene,
     assert sorted(observed) == sorted([f"seen@{peer}", f"seen@{new}", f"local@{new}"])
 
 
+def test_observe_rehearses_and_says_what_would_have_failed(lab, scene, host):
+    dead, good = lab.receiver("dead.test", mx=scene.mx, up=False), scene.new_domain()
+
+    def rehearsed(domain):
+        to = f"{new_tag()}@{domain}"
+        assert scene.way(to) == SMTP
+        return host.wait_for_log(to, "status=observed")
+
+    with scene.configured(outbound={"mode": "observe"}):
+        posts = len(scene.receiver.posts)
+        assert "but connect to idmx.dead.test" in rehearsed(dead.domain)
+        assert ", but" not in rehearsed(good)
+        lab.dns.set("a.test", "TXT", '"v=spf1 ip4:192.0.2.1 -all"')
+        refusing = scene.new_domain()
+        assert f"does not allow our address {host.address} (fail)" in rehearsed(refusing)
+        assert len(scene.receiver.posts) == posts
+        failing = {row["domain"] for row in host.cli_json("status")["would_fail"]}
+        assert failing == {dead.domain, refusing}
+
+
 def test_only_and_never_take_domains_as_people_type_them(scene):
     first, second, third = (scene.routed_domain() for _ in range(3))
     domains = [first, second, third, IDN_ASCII]

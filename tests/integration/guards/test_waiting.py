@@ -1,6 +1,7 @@
 """The milter keeps people waiting for a moment, and programs not at all."""
 
 import asyncio
+import threading
 import time
 
 from idmx_milter.outbound.delivery.pacing import STALLED_AFTER
@@ -41,6 +42,16 @@ def test_nobody_waits_for_a_domain_that_was_lately_slow_until_it_is_quick_again(
         scene.way(f"bob@{domain}")
     assert scene.way(f"bob@{domain}") == TRANSPORT
     scene.wait_for_way(domain, MILTER)
+
+
+def test_a_message_waits_for_a_hanging_receiver_no_longer_than_its_limit(scene, host, domain):
+    """The milter lets go while the request is open, so the client hears 250 and nothing is lost."""
+    answered = threading.Event()
+    with scene.configured(testing={"longest_wait": None}), scene.answering(answers.after(answered)):
+        tag = host.send([f"bob@{domain}", f"bob@{scene.new_domain()}", "bob@plain.test"])
+        scene.mx.wait_for_mail(tag)
+        answered.set()
+        assert len(scene.ways(tag)) == 3
 
 
 def test_a_domain_that_only_aliases_lead_to_is_found_by_its_first_message(scene, host):

@@ -54,6 +54,7 @@ def test_an_empty_file_has_safe_defaults(load):
     assert (outbound.allow_networks, outbound.ca_file, outbound.route_settle) == ((), None, 30)
     assert outbound.direct and not outbound.override_relayhost and not config.testing
     assert (outbound.direct_despite, outbound.wait_allowance) == (frozenset(), 0.3)
+    assert (outbound.longest_wait, outbound.milter_grace, outbound.route_settle) == (2, 10, 30)
 
 
 def test_every_setting_arrives(load):

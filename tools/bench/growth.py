@@ -1,10 +1,10 @@
 """The rows on what the product costs as its stores and backlogs grow, and on its memory."""
 
 import contextlib
+import socket
 import time
 
 from idmx_milter.config.load import load_config
-from idmx_milter.discovery import store
 from idmx_milter.inbound.store import sqlite_store
 from idmx_milter.outbound.delivery.pacing import MAX_IN_FLIGHT
 from idmx_milter.postfix.settings import names
@@ -29,9 +29,8 @@ def policy(rig, plan):
     count = plan.scaled(10_000)
 
     def look_up(prepared):
-        host, domains = prepared
+        host, table, domains = prepared
         asked = [domains[index * 7919 % len(domains)] for index in range(count)]  # scattered
-        table = host.postconf("-h", "transport_maps")
         keys = "\n".join([*asked, ""]).encode()
         began = time.monotonic()
         printed = host.tool("postmap", "-q", "-", table, input=keys, cwd=host.queue_dir)
@@ -39,28 +38,37 @@ def policy(rig, plan):
         assert printed.splitlines() == [f"{d}\t{names.route_for(d)}" for d in asked], printed[:200]
         return 1e6 * elapsed / count
 
-    hosts = {f"{n:,} domains": _routing_host(rig, n) for n in (50, max(51, plan.scaled(50_000)))}
-    taken = alternate(hosts, plan.rounds, look_up)
+    with contextlib.ExitStack() as running:
+        sizes = (50, max(51, plan.scaled(50_000)))
+        hosts = {f"{n:,} domains": running.enter_context(_routing_host(rig, n)) for n in sizes}
+        taken = alternate(hosts, plan.rounds, look_up)
     few, many = (Figure(label, values, " µs") for label, values in taken.items())
-    for host, _ in hosts.values():
-        host.stop()
     yield Result("Policy lookup", many, few)
 
 
+@contextlib.contextmanager
 def _routing_host(rig, count):
-    """Only its policy daemon runs, so nothing asks DNS about these made-up domains."""
+    """We stand in for its milter's feed, so nothing asks DNS about these made-up domains."""
     host = rig.lab.host(f"routes{count}.test", sends=True, config=rig.defaults, start=False)
     host.cli("setup")
-    config, now = load_config(host.config_file), time.time()
-    domains, later = [f"domain{number}.test" for number in range(count)], now + 86_400
-    with _filling(store.store_path(config), store.MIGRATIONS) as database:
-        for domain in domains:
-            route = store.Route(domain, "SVCB record", "", now, later, None, later, now, True)
-            store.write_route(database, route)
-    lines = "".join(f"{domain} {domain}\n" for domain in domains)
-    host.tool("postmap", "-i", config.routes_table, input=lines.encode())
-    host.policy.start()
-    return host, domains
+    domains = [f"domain{number}.test" for number in range(count)]
+    with socket.create_server(
+        str(host.queue_dir / names.FEED_SOCKET), family=socket.AF_UNIX
+    ) as feed:
+        feed.settimeout(60)
+        host.policy.launch()
+        with feed.accept()[0] as link:
+            link.sendall("".join([*(f"+{domain}\n" for domain in domains), "\n"]).encode())
+            host.policy.wait_until_ready()
+            yield host, _queue_managers_table(host), domains
+            host.stop()
+
+
+def _queue_managers_table(host):
+    """postmap reads only main.cf, so the table's options are copied there from master.cf."""
+    lines = host.postconf("-P", f"{names.RESOLVER}/unix").splitlines()
+    host.postconf("-e", *(line.split("/", 2)[2] for line in lines))
+    return host.postconf("-xh", names.ROUTES_HOOK)
 
 
 def backlog(rig, plan):

@@ -1,8 +1,6 @@
 """Damages the sender's files under its running daemons."""
 
 import contextlib
-import itertools
-import os
 import shutil
 import threading
 from pathlib import Path
@@ -11,19 +9,12 @@ from idmx_milter.runtime.recovery import note_path
 from tests.lab import wait_for
 
 
-def _zero(path):
-    with path.open("r+b") as file:
-        file.write(bytes(path.stat().st_size))
-
-
 class Damage:
     """Each method returns when the product has noticed, so that the fault's time covers that."""
 
     def __init__(self, sender):
-        self._sender = sender
         self._outbound = sender.state_dir / "outbound"
         self._one_at_a_time = threading.Lock()
-        self._harms = itertools.cycle((_zero, Path.unlink, lambda path: os.truncate(path, 100)))
 
     def corrupt(self, name):
         database = self._outbound / name
@@ -31,11 +22,6 @@ class Damage:
             for path in (database, Path(f"{database}-wal")):
                 with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
                     file.write(b"garbage!" * (path.stat().st_size // 8))
-
-    def break_routes(self):
-        table = self._sender.state_dir / "routes.lmdb"
-        with self._until_noticed(table, 60):
-            next(self._harms)(table)
 
     def empty_outbound(self):
         with self._until_noticed(self._outbound / "ledger.sqlite", 10):
@@ -47,7 +33,7 @@ class Damage:
 
     @contextlib.contextmanager
     def _until_noticed(self, path, timeout):
-        note = note_path(self._outbound / path.name)
+        note = note_path(path)
         with self._one_at_a_time:
             note.unlink(missing_ok=True)
             yield

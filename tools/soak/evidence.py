@@ -39,6 +39,7 @@ class Copy:
     arrival: Hop | None = None  # at the receiving Postfix
     digest: bytes | None = None  # of the body; a bounce has none
     requeued: bool = False
+    departure: Hop | None = None  # the last at the sending Postfix, if it left by SMTP
 
     def __str__(self):
         hops = filter(None, (self.origin, *self.handovers, self.arrival))
@@ -90,6 +91,7 @@ def read_copy(mail, written):
         arrival=_hop(received[0]),
         digest=hashlib.sha256(mail.body).digest(),
         requeued=any("(Postfix, from userid" in field for field in received[:-1]),
+        departure=_hop(received[1]) if path == SMTP and len(received) > 1 else None,
     )
 
 

@@ -22,9 +22,8 @@ CUT, FLAP = "connections cut", "flapping endpoint down"
 LOST_ANSWERS, SILENCE = "answers lost, then connections cut", "open connections silent"
 REQUEUE = "deferred mail requeued"
 LEDGER, DISCOVERY, EMPTIED = "ledger corrupted", "discovery.sqlite corrupted", "outbound/ emptied"
-ROUTES = "routes.lmdb zeroed, deleted or cut"
 KILLS = (MILTER, POLICY, BRIDGE)
-DAMAGE = (LEDGER, DISCOVERY, EMPTIED, ROUTES)
+DAMAGE = (LEDGER, DISCOVERY, EMPTIED)
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,6 @@ class Faults:
             REQUEUE: _Kind(lambda: sender.requeue("ALL", "deferred"), _nothing, 10, 0),
             LEDGER: _Kind(lambda: damage.corrupt("ledger.sqlite"), _nothing, 60, 0),
             DISCOVERY: _Kind(lambda: damage.corrupt("discovery.sqlite"), _nothing, 60, 0),
-            ROUTES: _Kind(damage.break_routes, _nothing, 60, 0),
             EMPTIED: _Kind(damage.empty_outbound, _nothing, 60, 0),
         }
         # A cut would end a silence before any request has timed out.

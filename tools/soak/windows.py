@@ -1,11 +1,12 @@
 """Traces a duplicate to a window that docs/delivery.md names, or to Postfix alone."""
 
 import re
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 
 from tools.soak import faults
 from tools.soak.evidence import BOUNCE
-from tools.soak.logs import whole
+from tools.soak.logs import moment, whole
 from tools.soak.messages import PAUSED
 from tools.soak.scene import LEGACY, SLOW_ANSWER
 
@@ -13,6 +14,7 @@ UNRECORDED = 'a kill between "queued" and our record'
 UNKNOWN_OUTCOME = "a fallback after an unknown outcome"
 UNSEEN_250 = "a client that never saw its 250"
 LEDGER_LOST = "the ledger lost before Postfix had heard a result"
+NO_ROUTE = "Postfix retried it while it had no route of ours"
 POSTFIX_ALONE = "Postfix stopped in a step that is not ours"
 
 # How long before and after a copy was queued a fault may have struck. Dates count whole seconds.
@@ -37,6 +39,7 @@ class Witnesses:
     recorded: set  # queue IDs at the receiver that the bridge logged, and so had recorded
     deferred: set  # of recipient and key; the next request must have a new key
     handed_over: dict  # the reason that the transport gave, by recipient and new queue ID
+    taken: dict = field(default_factory=dict)  # by queue ID, when the queue manager took it up
 
     @classmethod
     def of(cls, scene, record):
@@ -44,16 +47,20 @@ class Witnesses:
         deferred = r"(?m)^\w+: to=<(\S+)>.* key=(\w+),.* status=deferred"
         handed_over = r"to=<(\S+)>.* handed to SMTP as (\w+): (.*)"
         bridge, postfix = whole(scene.log_of("bridge")), whole(scene.sender.maillog)
+        taken = defaultdict(list)
+        for stamp, id_ in re.findall(r"(?m)^(.{15}) .*: (\w+): from=.*\(queue active\)$", postfix):
+            taken[id_].append(moment(stamp))
         return cls(
             record,
             set(re.findall(accepted, bridge)),
             set(re.findall(deferred, bridge)),
             {(to, id_): why for to, id_, why in re.findall(handed_over, postfix)},
+            taken,
         )
 
-    def fault_near(self, kinds, moment, until=None):
+    def fault_near(self, kinds, at, until=None):
         for fault in self.faults:
-            near = fault.ended >= moment - _BEFORE and fault.began <= (until or moment) + _AFTER
+            near = fault.ended >= at - _BEFORE and fault.began <= (until or at) + _AFTER
             if near and fault.kind in kinds:
                 return fault
         return None
@@ -70,15 +77,17 @@ class Witnesses:
         return self.fault_near(_LOSE_ANSWER, self.in_bridge_since(copy), until)
 
     def ledger_lost(self, since, until):
-        """One that is deleted is lost only if the milter dies before it has restored it."""
-        kills = [fault for fault in self.faults if fault.kind == faults.MILTER]
         for fault in self.faults:
-            if fault.ended < since - _BEFORE or fault.began > until + _BEFORE:
-                continue
-            unrestored = fault.kind == faults.EMPTIED and any(
-                kill.began <= fault.struck and kill.mended >= fault.began for kill in kills
-            )
-            if fault.kind == faults.LEDGER or unrestored:
+            meanwhile = fault.ended >= since - _BEFORE and fault.began <= until + _BEFORE
+            if meanwhile and fault.kind in (faults.LEDGER, faults.EMPTIED):
+                return fault
+        return None
+
+    def no_route(self, copy):
+        """The fault that left Postfix without our route when it took this copy from its queue."""
+        taken = [at for at in self.taken.get(copy.departure.id, ()) if at <= copy.arrival.at]
+        for fault in self.faults if taken else ():
+            if fault.kind == faults.POLICY and fault.began - 1 <= taken[-1] <= fault.mended:
                 return fault
         return None
 
@@ -136,7 +145,9 @@ def _suspect(message, recipient, first, second, witnesses):
         return UNSEEN_250, sign, near([faults.RECEIVING_POSTFIX], *_queueing(message, lost))
     if first.key or second.key:
         posted, relayed = (first, second) if first.key else (second, first)
-        return relayed.handovers and _posted_too(message, recipient, posted, relayed, witnesses)
+        if relayed.handovers:
+            return _posted_too(message, recipient, posted, relayed, witnesses)
+        return _not_routed(message, posted, relayed, witnesses)
     if bool(first.handovers) != bool(second.handovers):  # the domain has since lost its route
         handover = (first.handovers or second.handovers)[0]
         if (recipient, handover.id) in witnesses.handed_over:
@@ -173,6 +184,15 @@ def _posted_too(message, recipient, posted, relayed, witnesses):
     if reason is None and handover.at <= posted.arrival.at:
         return _unrecorded(handover, sign, witnesses)
     return None
+
+
+def _not_routed(message, posted, relayed, witnesses):
+    """Postfix had not heard the request's result, and then chose SMTP by itself."""
+    unheard = witnesses.answer_lost(message, posted) or witnesses.fault_near(
+        [faults.SENDING_POSTFIX], *_queueing(message, posted)
+    )
+    sign = f"posted as {posted.key} ({unheard}), and sent as {relayed.departure.id}"
+    return NO_ROUTE, sign, unheard and witnesses.no_route(relayed)
 
 
 def _unrecorded(handover, sign, witnesses):

@@ -9,6 +9,7 @@ from tools.soak.evidence import BOUNCE, FALLBACK, MILTER, SMTP, Copy, Hop
 from tools.soak.messages import Message
 from tools.soak.windows import (
     LEDGER_LOST,
+    NO_ROUTE,
     POSTFIX_ALONE,
     UNKNOWN_OUTCOME,
     UNRECORDED,
@@ -19,7 +20,7 @@ from tools.soak.windows import (
 
 TO = "m0-0@steady.test"
 POSTED = Copy(MILTER, 100, 0, Hop("S1", 100), key="k1", arrival=Hop("R1", 100))
-RELAYED = Copy(SMTP, 100, 0, Hop("S1", 100), arrival=Hop("R1", 100))
+RELAYED = Copy(SMTP, 100, 0, Hop("S1", 100), arrival=Hop("R1", 100), departure=Hop("S1", 100))
 HANDED = replace(RELAYED, path=FALLBACK, handovers=(Hop("F1", 100),))
 BOUNCED = replace(HANDED, path=BOUNCE, arrival=None)
 EXPIRED = {(TO, "F1"): "IDMX failed throughout the fallback window: no answer"}
@@ -35,7 +36,9 @@ def fault_at(kind, at, lasting=0):
 
 def window(first, second, kinds, at=100.5, recorded=("R2",), handed_over=EXPIRED, answer="250"):
     struck = [k if isinstance(k, faults.Fault) else fault_at(k, at) for k in kinds]
-    witnesses = Witnesses(struck, set(recorded), {(TO, "deferred")}, handed_over)
+    witnesses = Witnesses(
+        struck, set(recorded), {(TO, "deferred")}, handed_over, {"S1": [100, 108]}
+    )
     found = explain(Message(0, [TO], answers=[answer, "250"]), TO, first, second, witnesses)
     return found and found[0]
 
@@ -65,6 +68,7 @@ ALL_FAULTS = (
         (POSTED, POSTED, faults.RECEIVING_POSTFIX, POSTFIX_ALONE),
         (POSTED, later(HANDED), faults.LOST_ANSWERS, UNKNOWN_OUTCOME),
         (POSTED, later(POSTED, key="k2"), faults.LEDGER, LEDGER_LOST),
+        (POSTED, later(POSTED, key="k2"), faults.EMPTIED, LEDGER_LOST),
     ],
 )
 def test_a_window_needs_its_fault_at_that_time(first, second, fault, expected):
@@ -105,10 +109,11 @@ def test_a_lost_ledger_excuses_only_a_request_that_was_in_doubt_then():
     assert window(RELAYED, later(POSTED), [faults.LEDGER]) is None
 
 
-def test_a_deleted_ledger_is_lost_only_if_the_milter_dies_too():
-    again = later(POSTED, key="k2")
-    assert window(POSTED, again, [faults.EMPTIED, faults.CUT]) is None
-    assert window(POSTED, again, [faults.EMPTIED, fault_at(faults.MILTER, 99, 2)]) == LEDGER_LOST
+def test_smtp_after_a_request_needs_doubt_and_no_policy_daemon_as_postfix_took_it_up():
+    copies, down = (POSTED, later(RELAYED)), fault_at(faults.POLICY, 107, 2)
+    assert window(*copies, [faults.CUT, down]) == NO_ROUTE
+    assert window(*copies, [down]) is None
+    assert window(*copies, [faults.CUT, fault_at(faults.POLICY, 100, 2)]) is None
 
 
 def test_a_requeued_fallback_copy_is_judged_by_the_handover_that_doubled_it():

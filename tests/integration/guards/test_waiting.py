@@ -6,7 +6,7 @@ import time
 
 from idmx_milter.outbound.delivery.pacing import STALLED_AFTER
 from idmx_milter.outbound.milter.allowance import PAUSE
-from tests.lab import OUTSIDE, answers, wait_for
+from tests.lab import OUTSIDE, answers, compose, new_tag, wait_for
 from tests.lab.scene import MILTER, TRANSPORT
 
 
@@ -44,14 +44,15 @@ def test_nobody_waits_for_a_domain_that_was_lately_slow_until_it_is_quick_again(
     scene.wait_for_way(domain, MILTER)
 
 
-def test_a_message_waits_for_a_hanging_receiver_no_longer_than_its_limit(scene, host, domain):
-    """The milter lets go while the request is open, so the client hears 250 and nothing is lost."""
-    answered = threading.Event()
+def test_a_client_with_a_short_timeout_outlasts_a_hanging_receiver(scene, host, domain):
+    answered, tag = threading.Event(), new_tag()
+    recipients = [f"bob@{domain}", f"bob@{scene.new_domain()}", "bob@plain.test"]
     with scene.configured(testing={"longest_wait": None}), scene.answering(answers.after(answered)):
-        tag = host.send([f"bob@{domain}", f"bob@{scene.new_domain()}", "bob@plain.test"])
-        scene.mx.wait_for_mail(tag)
+        with host.smtp() as client:
+            client.sock.settimeout(5)  # Ruby's default
+            client.sendmail("alice@a.test", recipients, compose("alice@a.test", tag))
         answered.set()
-        assert len(scene.ways(tag)) == 3
+        assert sorted(scene.ways(tag)) == sorted(recipients)
 
 
 def test_a_domain_that_only_aliases_lead_to_is_found_by_its_first_message(scene, host):

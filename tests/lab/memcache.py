@@ -5,7 +5,7 @@ import socket
 
 def connect(host):
     link = socket.socket(socket.AF_UNIX)
-    link.connect(str(host.queue_dir / "idmx/policy"))
+    link.connect(str(host.queue_dir / "idmx/routes"))
     link.settimeout(30)
     return link
 

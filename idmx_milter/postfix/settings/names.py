@@ -6,7 +6,7 @@ import zlib
 from idmx_milter.postfix.settings.syntax import Service, reference_to
 
 MILTER_SOCKET = "idmx/milter"
-POLICY_SOCKET = "idmx/policy"
+POLICY_SOCKET = "idmx/routes"
 FEED_SOCKET = "idmx/feed"  # on which the milter tells the policy daemon its routes
 LMTP_SOCKET = "idmx/lmtp"
 RECEIPT_SOCKET = "idmx/receipt"

@@ -65,9 +65,9 @@ def test_a_second_milter_fails_and_leaves_the_first_its_sockets(host):
     assert [path.stat().st_ino for path in sockets] == inodes
 
 
-@pytest.mark.parametrize("name", ["policy", "milter"])
-def test_a_daemon_that_cannot_listen_exits_non_zero(host, name):
-    daemon, path = getattr(host, name), host.queue_dir / "idmx" / name
+@pytest.mark.parametrize(("name", "socket"), [("policy", "routes"), ("milter", "milter")])
+def test_a_daemon_that_cannot_listen_exits_non_zero(host, name, socket):
+    daemon, path = getattr(host, name), host.queue_dir / "idmx" / socket
     daemon.kill()
     path.unlink()
     path.mkdir()
@@ -82,7 +82,7 @@ def test_one_that_takes_over_leaves_no_lookup_without_its_route(lab, host):
     """Postfix's own client asks, as the queue manager's resolver does."""
     table = host.config_dir / "policy.cf"
     table.write_text(
-        f"memcache = unix:{host.queue_dir}/idmx/policy\nbackup = inline:{{-=-}}\nmax_try = 1\n"
+        f"memcache = unix:{host.queue_dir}/idmx/routes\nbackup = inline:{{-=-}}\nmax_try = 1\n"
     )
     command = ["postmap", "-c", host.config_dir, "-q", "-", f"memcache:{table}"]
     stand_in = Daemon(host.policy.command, host.directory / "stand-in.output")

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
 from idmx_milter.admin import accounts
@@ -49,7 +50,7 @@ def trusted_pair(config: Config, settings: Settings) -> tuple[Pair, str]:
         try:
             for pair in _pairs(files, source == "smtpd_tls_chain_files"):
                 try:
-                    return pair, _trusted_name(pair, _wanted_names(config, smtpd, pair), roots)
+                    return _trusted(pair, _wanted_names(config, smtpd, pair), roots, smtpd)
                 except NoCertificate as failure:
                     causes.append(f"the one in {source} {failure}")
         except OperatorError as failure:
@@ -110,18 +111,37 @@ def _wanted_names(config: Config, smtpd: Settings, pair: Pair) -> list[str]:
     return list(public_domains([smtpd["myhostname"], *pair.names]))
 
 
-def _trusted_name(pair: Pair, names: list[str], roots: list[x509.Certificate]) -> str:
+def _trusted(
+    pair: Pair, names: list[str], roots: list[x509.Certificate], smtpd: Settings
+) -> tuple[Pair, str]:
     if not roots:
         raise NoCertificate("cannot be checked: this system has no root certificates")
-    leaf, *intermediates = x509.load_pem_x509_certificates(pair.pem)
-    builder = PolicyBuilder().store(Store(roots))
+    leaf, *given = x509.load_pem_x509_certificates(pair.pem)
+    builder, at_hand = PolicyBuilder().store(Store(roots)), _authorities(smtpd)
     for name in names:
         with contextlib.suppress(VerificationError):
-            builder.build_server_verifier(x509.DNSName(name)).verify(leaf, intermediates)
-            return name
+            verifier = builder.build_server_verifier(x509.DNSName(name))
+            chain = verifier.verify(leaf, given + at_hand)
+            if all(link in given for link in chain[1:-1]):
+                return pair, name
+            pem = b"".join(link.public_bytes(Encoding.PEM) for link in chain[:-1])
+            return Pair(leaf, pem + _BEFORE_KEY.split(pair.pem)[1]), name
     if not any(map(pair.covers, names)):
         raise NoCertificate(f"does not name {names[0] if names else 'a public host'}")
     raise NoCertificate("is self-signed, has expired, or lacks its intermediate certificates")
+
+
+def _authorities(smtpd: Settings) -> list[x509.Certificate]:
+    """OpenSSL completes the chain that Postfix serves from these."""
+    file, directory = smtpd["smtpd_tls_CAfile"], smtpd["smtpd_tls_CApath"]
+    found = []
+    for path in [
+        *([Path(file)] if file else []),
+        *(Path(directory).glob("*.[0-9]") if directory else ()),
+    ]:
+        with contextlib.suppress(OSError, ValueError), warnings.catch_warnings(action="ignore"):
+            found += x509.load_pem_x509_certificates(path.read_bytes())
+    return found
 
 
 def _roots(ca_file: Path | None) -> list[x509.Certificate]:

@@ -42,7 +42,7 @@ def keyless_advice(config: Config, snapshot: PostfixSnapshot) -> str | None:
     """Names hosted domains without a key. `setup` makes none: they may be left out by choice."""
     if config.signing.wildcard:
         return None
-    hosted = _with_guesses(snapshot, hosting.list_hosted(snapshot), []).domains
+    hosted = hosted_domains(snapshot).domains
     if not (keyless := [domain for domain in hosted if domain not in config.signing]):
         return None
     return (
@@ -56,12 +56,21 @@ def name_some(domains: Sequence[Domain]) -> str:
     return ", ".join(domains[:_NAMED]) + more
 
 
-def receiving_domains(inbound: Inbound, postfix: Postfix) -> DomainListing:
-    if inbound.domains:
-        return DomainListing(sorted(inbound.domains), [])
-    snapshot = PostfixSnapshot(postfix)
-    # Not relay_domains: whether those announce this host is for their owners to say.
+def hosted_domains(snapshot: PostfixSnapshot) -> DomainListing:
     return _with_guesses(snapshot, hosting.list_hosted(snapshot), [])
+
+
+def receiving_domains(inbound: Inbound, snapshot: PostfixSnapshot) -> DomainListing:
+    return (
+        DomainListing(sorted(inbound.domains), []) if inbound.domains else hosted_domains(snapshot)
+    )
+
+
+def relayed_domains(inbound: Inbound, snapshot: PostfixSnapshot) -> list[Domain]:
+    """The bridge takes their mail too. Whether they announce this host is for their owners."""
+    return (
+        [] if inbound.domains else hosting.public_domains(snapshot.routing.items("relay_domains"))
+    )
 
 
 def _with_guesses(

@@ -33,5 +33,5 @@ def _health(config: Config) -> dict[str, str | None]:
 def _obstacle(config: Config, snapshot: PostfixSnapshot) -> str | None:
     if cause := general_obstacle(config, snapshot):
         return f"no mail goes over IDMX: {cause}"
-    fault = next(filter(None, sending_faults(snapshot, list(config.signing)).values()), None)
+    fault = next(filter(None, sending_faults(snapshot, config.outbound.strangers).values()), None)
     return fault and f"Postfix is not fully wired: {fault}"

@@ -5,9 +5,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from idmx_milter.config.model import KeyFile
+from idmx_milter.net import resolver
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring, publication_fault
 from idmx_milter.protocol.signature import Signer
+from idmx_milter.protocol.text import sanitize
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -25,7 +27,11 @@ def ask_all(ask: Callable[[Item], Awaitable[T]], items: Sequence[Item]) -> list[
 
     async def every() -> list[T | DnsError]:
         places = asyncio.Semaphore(_AT_ONCE)
-        return await asyncio.gather(*(one(item, places) for item in items))
+        first = await asyncio.gather(*(one(item, places) for item in items[:_AT_ONCE]))
+        rest = items[_AT_ONCE:]
+        if all(isinstance(answer, DnsError) and answer.timed_out for answer in first):
+            return first + first[:1] * len(rest)  # the resolver is dead
+        return first + await asyncio.gather(*(one(item, places) for item in rest))
 
     return asyncio.run(every())
 
@@ -34,7 +40,12 @@ def key_faults(keys: Sequence[KeyFile], keyring: Keyring) -> dict[KeyFile, str |
     """For each key, why receivers would refuse it. Raises OperatorError for a bad key file."""
 
     async def fault(signer: Signer) -> str | None:
-        return (await publication_fault(signer))[0]
+        if not (found := (await publication_fault(signer))[0]):
+            return None
+        # A DNS host's form may have kept the quotes or backslashes of a zone file.
+        records, _ = await resolver.query_txt(str(signer.key_id))
+        held = " and ".join(sanitize(record.decode("latin-1"), 120) for record in records[:2])
+        return f"{found} (DNS holds: {held})" if records else found
 
     return dict(zip(keys, ask_all(fault, list(map(keyring.signer, keys))), strict=True))
 

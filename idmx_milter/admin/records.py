@@ -3,14 +3,22 @@
 A record starts in the first column: in a zone file, an indented line has no name of its own.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import dns.rdata
 
-from idmx_milter.admin.domains import SigningDomains, receiving_domains, signing_domains
+from idmx_milter.admin.domains import (
+    SigningDomains,
+    receiving_domains,
+    relayed_domains,
+    signing_domains,
+)
+from idmx_milter.admin.exchangers import Exchangers, Standing, exchangers_of
 from idmx_milter.config.model import WILDCARD, Config, Inbound, KeyFile
+from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring
 from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain, is_within
 from idmx_milter.protocol.key_record import format_record
 
@@ -42,21 +50,41 @@ def key_records(config: Config, domains: SigningDomains) -> Iterator[str]:
     yield from wildcard_advice(config, domains, keyring)
 
 
-def service_data(inbound: Inbound, domain: Domain) -> str:
+def service_data(inbound: Inbound, domain: Domain, priority: int = 1) -> str:
     """Prefers a host name inside the domain, which senders trust most."""
     inside = [name for name in inbound.hostnames if is_within(name.partition(":")[0], domain)]
     host, _, port = (inside or inbound.hostnames)[0].partition(":")
-    return f"1 {host}." + (f" port={port}" if port else "")
+    return f"{priority} {host}." + (f" port={port}" if port else "")
 
 
-def service_records(inbound: Inbound, domains: Iterable[Domain], more: bool) -> Iterator[str]:
+def service_records(config: Config, inbound: Inbound) -> Iterator[str]:
+    snapshot = PostfixSnapshot(Postfix(config.postfix_dir))
+    listing, relayed = receiving_domains(inbound, snapshot), relayed_domains(inbound, snapshot)
     examples: dict[str, str] = {}
-    for domain in domains:
-        examples.setdefault(data := service_data(inbound, domain), domain)
+    listed = set(listing.domains)
+    declined = False
+    for domain, found in exchangers_of([*listing.domains, *relayed], config, snapshot).items():
+        standing = found.standing if isinstance(found, Exchangers) else None
+        if standing is Standing.HOST_NAME or (
+            domain not in listed and standing is not Standing.BACKUP
+        ):
+            continue
+        if isinstance(found, DnsError):
+            yield f"; Only if this host is the first MX of {domain}, for which DNS gave no answer:"
+        elif standing is Standing.BEHIND:
+            yield f"; No record for {domain}: IDMX mail would bypass its MX, {found.first}."
+            declined = True
+            continue
+        elif standing is Standing.BACKUP:
+            yield f"; This host is only a backup MX of {domain}. Publish this only beside a record"
+            yield f"; of priority 1 for {found.first}. Unless the two bridges share idempotency"
+            yield "; records (inbound.store), a retry at the other one may double a message."
+        data = service_data(inbound, domain, 2 if standing is Standing.BACKUP else 1)
+        examples.setdefault(data, domain)
         yield f"_idmx.{domain}. IN SVCB {data}"
-    if more:
+    if listing.unlistable or not (examples or declined):
         examples.setdefault(data := service_data(inbound, WILDCARD), "DOMAIN")
-        yield "; For each further domain that Postfix hosts:"
+        yield "; For each further domain whose first MX is this host:"
         yield f"; _idmx.DOMAIN. IN SVCB {data}"
     for data, name in examples.items():
         wire = dns.rdata.from_text("IN", "SVCB", data).to_wire() or b""
@@ -69,10 +97,8 @@ def print_records(config: Config) -> None:
         print("\n; DNS needs these keys. Until it shows a domain's key, its mail goes by SMTP.")
         print("\n".join(key_records(config, signing_domains(config))))
     if config.inbound:
-        listing = receiving_domains(config.inbound, Postfix(config.postfix_dir))
         if config.inbound.pin_max_age:
             print("\n; Once the bridge runs and its port is open, DNS needs these to receive.")
         else:
             print("\n; pin_max_age is 0s. If that is to stop receiving, delete these records.")
-        more = bool(listing.unlistable) or not listing.domains
-        print("\n".join(service_records(config.inbound, listing.domains, more)))
+        print("\n".join(service_records(config, config.inbound)))

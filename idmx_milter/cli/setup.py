@@ -15,17 +15,28 @@ from idmx_milter.admin import certificate, rewire, systemd, undo
 from idmx_milter.admin.border import close_border
 from idmx_milter.admin.config_edit import template, write_config
 from idmx_milter.admin.domains import keyless_advice
+from idmx_milter.admin.gateways import find_gateways, with_strangers
 from idmx_milter.admin.keys import create_missing_keys
 from idmx_milter.admin.layout import make_directories
+from idmx_milter.admin.leftovers import remove_leftovers
 from idmx_milter.admin.proposal import propose_signing
 from idmx_milter.admin.receiver_proposal import propose_inbound
 from idmx_milter.admin.records import print_records
+from idmx_milter.admin.suitability import (
+    instance_advice,
+    other_sending_instance,
+    version_fault,
+    version_of,
+)
+from idmx_milter.admin.trials.bridge import start_obstacle
+from idmx_milter.admin.trials.ports import apply_and_prove
 from idmx_milter.admin.wiring import editor
 from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.load import DEFAULT_PATH, load_config, parse_config, read_config_text
 from idmx_milter.config.model import Config, KeyFile
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
 
@@ -94,6 +105,10 @@ def run(arguments: argparse.Namespace) -> int:
     plan = editor.plan(postfix, config)
     wanted = plan.current if arguments.no_wiring else undo.sparing_fallback(postfix, plan)
     changes = editor.difference(plan.current, wanted)
+    if config.inbound:
+        _check_bridge(
+            config, editor.settings_of(postfix, plan.current, plan.wired), arguments.receive
+        )
     if arguments.dry_run:
         print("\n".join(changes) or "Postfix's settings need no change.")
         print("\nThis was a dry run; nothing has changed.")
@@ -111,12 +126,13 @@ def run(arguments: argparse.Namespace) -> int:
         print("\n".join(changes))
         if plan.was_sending and not config.signing:
             undo.flush_ledger(config, postfix)
-        outcome = editor.apply(postfix, plan.current, wanted, plan.record)
+        outcome = apply_and_prove(postfix, plan, wanted)
         print(f"\nPostfix is wired{outcome.value}.")
         _explain_size_limit(plan.current, wanted)
     elif not arguments.no_wiring:
         print("Postfix is wired already; nothing changed.")
-    if config.signing and not arguments.no_wiring:
+    remove_leftovers(config, postfix)
+    if config.signing and "idmx_border" in wanted.main:
         close_border(config, postfix)
     if config.signing and (keyless := keyless_advice(config, PostfixSnapshot(postfix))):
         print(f"\nNote: {keyless}.")
@@ -131,23 +147,53 @@ def _configuration(path: Path, receive: bool) -> tuple[Config, str | None]:
     """The configuration, and its text if that is yet to be written."""
     text = read_config_text(path) if path.exists() else template()
     given = parse_config(text, path)
+    postfix = Postfix(given.postfix_dir)
+    if fault := version_fault(version_of(postfix)):
+        raise OperatorError(f"{fault}. It takes 3.7 or later; nothing has changed")
+    snapshot, original = PostfixSnapshot(postfix), text
     add_signing, add_inbound = not (given.signing or given.inbound), receive and not given.inbound
-    if not (add_signing or add_inbound):
-        return given, None
-    snapshot = PostfixSnapshot(Postfix(given.postfix_dir))
+    starts_sending = (add_signing or given.signing) and not snapshot.has_our_routes
+    if (
+        starts_sending
+        and not given.outbound.override_relayhost
+        and (other := other_sending_instance(snapshot))
+    ):
+        raise OperatorError(f"{instance_advice(other)} in {path}; nothing has changed")
     if add_signing:
         text = propose_signing(text, path, snapshot)
     if add_inbound:
         text = propose_inbound(text, given, snapshot.settings)
-    config = parse_config(text, path)
-    print(f"Proposing {path} from Postfix's settings:")
-    if add_signing:
+    config = given if text == original else parse_config(text, path)
+    if add_signing or add_inbound:
+        _describe(config, add_signing)
+    if config.signing and (gateways := find_gateways(config, snapshot).unlisted):
+        for address, name in gateways.items():
+            print(f"Adding {address} to outbound.strangers: it is in mynetworks, but as your MX")
+            print(f"{name} it passes strangers' mail on. Its mail is not signed.\n")
+        config = parse_config(text := with_strangers(text, list(gateways)), path)
+    return config, None if text == original else text
+
+
+def _describe(config: Config, with_signing: bool) -> None:
+    print(f"Proposing {config.path} from Postfix's settings:")
+    if with_signing:
         print(f"  send as {_senders(config)}")
     if config.inbound:
         print(f"  receive at {config.inbound.hostnames[0]}, for all that Postfix takes mail for\n")
     else:
         print("To receive as well, run 'postfix-idmx setup --receive'.\n")
-    return config, text
+
+
+def _check_bridge(config: Config, wired: Settings, required: bool) -> None:
+    """Plain `setup` goes on: it also runs where Postfix does, which the bridge need not."""
+    if not (obstacle := start_obstacle(config, wired)):
+        return
+    if required:
+        raise OperatorError(
+            f"the bridge would not start: {obstacle}\n"
+            f"Nothing has changed. Check listen and hostnames in {config.path}."
+        )
+    print(f"Warning: the bridge will not start here: {obstacle}.\n")
 
 
 def _senders(config: Config) -> str:

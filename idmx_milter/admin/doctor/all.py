@@ -1,10 +1,25 @@
-"""Which checks apply to a configuration, and in what order."""
+"""Which checks apply to a configuration, and in what order they report."""
 
+import multiprocessing
 from collections.abc import Iterator
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-from idmx_milter.admin.doctor import injection, keys, receiving, sending, state, system, wiring
+from idmx_milter.admin.doctor import (
+    injection,
+    keys,
+    ports,
+    receivers,
+    receiving,
+    sending,
+    spf,
+    state,
+    strangers,
+    svcb,
+    system,
+    wiring,
+)
 from idmx_milter.admin.doctor.finding import (
     RUN_SETUP,
     Check,
@@ -22,6 +37,7 @@ from idmx_milter.runtime.errors import OperatorError
 _ALWAYS: dict[str, Check] = {
     "postfix": system.postfix_runs,
     "wiring": wiring.wiring,
+    "ports": ports.ports,
     "permissions": system.permissions,
 }
 _SENDING: dict[str, Check] = {
@@ -29,6 +45,9 @@ _SENDING: dict[str, Check] = {
     "state": state.state,
     "keys": keys.keys,
     "routing": sending.routing,
+    "strangers": strangers.strangers,
+    "spf": spf.spf,
+    "receivers": receivers.receivers,
     "queue": sending.queue,
     "direct": sending.direct,
 }
@@ -36,7 +55,7 @@ _RECEIVING: dict[str, Check] = {
     "bridge": receiving.bridge,
     "injection": injection.injection,
     "certificate": receiving.certificate,
-    "svcb": receiving.svcb,
+    "svcb": svcb.svcb,
     "restrictions": injection.restrictions,
 }
 
@@ -46,15 +65,29 @@ def run_checks(path: Path) -> Iterator[Finding]:
         config = load_config(path)
         postfix = Postfix(config.postfix_dir)
         subject = Subject(config, postfix, postfix.settings())
-    except OperatorError as failure:
+    except (OperatorError, OSError) as failure:
         yield replace(
             error(str(failure), "the other checks can run once this is mended"), topic="config"
         )
         return
     checks: dict[str, Check] = {"config": _configuration, **_ALWAYS}
     checks |= (_SENDING if config.signing else {}) | (_RECEIVING if config.inbound else {})
-    for topic, check in checks.items():
-        yield from (replace(finding, topic=topic) for finding in completed(check, subject))
+    running = {topic: _start(check, subject) for topic, check in checks.items()}
+    for topic, answer in running.items():
+        try:
+            findings = answer.recv()
+        except EOFError:
+            findings = [error("this check ended without a result", "run doctor again")]
+        yield from (replace(finding, topic=finding.topic or topic) for finding in findings)
+
+
+def _start(check: Check, subject: Subject) -> Connection:
+    """In a process of its own: checks wait side by side, and each may take another account."""
+    context = multiprocessing.get_context("fork")
+    answer, sender = context.Pipe(duplex=False)
+    with sender:
+        context.Process(target=lambda: sender.send(completed(check, subject))).start()
+    return answer
 
 
 def _configuration(subject: Subject) -> Iterator[Finding]:

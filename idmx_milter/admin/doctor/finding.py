@@ -2,6 +2,7 @@
 
 import enum
 import os
+import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -76,11 +77,13 @@ def completed(check: Check, subject: Subject) -> list[Finding]:
     try:
         for finding in check(subject):
             findings.append(finding)  # one by one, so that those before a failure stay
-    except (OperatorError, OSError) as failure:
+    except (OperatorError, OSError, sqlite3.Error) as failure:
         mend = remedy_if_denied(str(failure), subject)
         findings.append(
             error(str(failure), mend or "mend that, then run doctor again for the rest")
         )
+    except Exception as failure:
+        findings.append(error(f"this check failed: {failure!r}", "please report that"))
     return findings
 
 

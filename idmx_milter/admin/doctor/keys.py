@@ -58,7 +58,9 @@ def _keys(subject: Subject) -> Iterator[Finding]:
     elif advice := keyless_advice(config, PostfixSnapshot(subject.postfix)):
         yield note(advice)
     origin = subject.settings.origin
-    if not set(public_domains([origin])) & set(domains.all):
+    if not (public := public_domains([origin])):
+        yield note(f"myorigin ({origin}) is no public domain, so bounces go by SMTP")
+    elif public[0] not in domains.all:
         mend = f"postfix-idmx key new {origin}"
         yield warning(f"myorigin ({origin}) has no key, so bounces go by SMTP", mend)
 

@@ -2,8 +2,9 @@
 
 import datetime
 import socket
+import sqlite3
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 from idmx_milter.admin import accounts, systemd
@@ -11,29 +12,22 @@ from idmx_milter.admin.certificate import NoCertificate, is_borrowed, is_current
 from idmx_milter.admin.doctor.finding import (
     RUN_SETUP,
     Finding,
-    Level,
     Subject,
     as_account,
-    condensed,
     error,
     note,
     ok,
     or_ok,
     warning,
 )
-from idmx_milter.admin.domains import receiving_domains
-from idmx_milter.admin.publication import ask_all
-from idmx_milter.admin.records import service_data
+from idmx_milter.admin.doctor.state import unopened_remedy
+from idmx_milter.admin.trials.bridge import listen_obstacle
 from idmx_milter.config.model import Inbound
-from idmx_milter.discovery.svcb import look_up
 from idmx_milter.inbound.admission import RATIONED_FROM
 from idmx_milter.inbound.context import largest_body
 from idmx_milter.inbound.http.certificate import load_pair
 from idmx_milter.inbound.store.base import StoreError
 from idmx_milter.inbound.store.sqlite_store import FILE_NAME, sqlite_fill
-from idmx_milter.net.addresses import address_records
-from idmx_milter.net.resolver import DnsError
-from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
 from idmx_milter.runtime.recovery import note_path
@@ -48,7 +42,7 @@ def _inbound(subject: Subject) -> Inbound:
 
 def bridge(subject: Subject) -> list[Finding]:
     inbound = _inbound(subject)
-    faults = as_account(accounts.BRIDGE, _bridge_faults, subject)
+    faults = [*as_account(accounts.BRIDGE, _bridge_faults, subject), *_silence(subject)]
     return or_ok(faults, f"the bridge listens on {inbound.listen}")
 
 
@@ -56,18 +50,30 @@ def _bridge_faults(subject: Subject) -> Iterator[Finding]:
     inbound = _inbound(subject)
     try:
         yield from _fill_faults(_store_fill(subject))
-    except (StoreError, OperatorError) as failure:
-        mend = "check inbound.store and the settings of that server"
-        yield error(str(failure), mend if inbound.store else f"check {subject.config.inbound_dir}")
+    except (StoreError, OperatorError, sqlite3.Error) as failure:
+        if inbound.store:
+            yield error(str(failure), "check inbound.store and the settings of that server")
+        else:
+            path = subject.config.inbound_dir / FILE_NAME
+            yield error(f"{path} cannot be opened: {failure}", unopened_remedy(path))
     if (replaced := note_path(subject.config.inbound_dir / FILE_NAME)).exists():
         mend = f"see 'Damaged files' in docs/troubleshooting.md, then delete {replaced}"
         yield warning(replaced.read_text().strip(), mend)
     yield from _limit_faults(subject)
+
+
+def _silence(subject: Subject) -> Iterator[Finding]:
+    listen = _inbound(subject).listen
     try:
-        _connect(inbound.listen)
+        _connect(listen)
     except OSError as failure:
-        start = systemd.start_command(subject.config, "bridge")
-        yield error(f"nothing answers on {inbound.listen}: {failure.strerror or failure}", start)
+        if obstacle := listen_obstacle(subject.config):
+            yield error(
+                f"the bridge cannot start: {obstacle}", f"change inbound.listen, then {RUN_SETUP}"
+            )
+        else:
+            start = systemd.start_command(subject.config, "bridge")
+            yield error(f"nothing answers on {listen}: {failure.strerror or failure}", start)
 
 
 def _connect(listen: Listen | Path) -> None:
@@ -76,7 +82,7 @@ def _connect(listen: Listen | Path) -> None:
             link.settimeout(3)
             link.connect(str(listen))
     else:
-        host = {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(listen.host, listen.host)
+        host = "127.0.0.1" if listen.host in ("::", "0.0.0.0") else listen.host  # IPv6 may be off
         socket.create_connection((host, listen.port), timeout=3).close()
 
 
@@ -118,7 +124,7 @@ def _copy_faults(subject: Subject) -> Iterator[Finding]:
     except NoCertificate as failure:
         yield warning(
             f"the bridge's copy of Postfix's certificate cannot be renewed. {failure}",
-            "renew Postfix's certificate",
+            _remedy_for_copy(subject),
         )
         return
     if not is_current(subject.config, pair):
@@ -128,57 +134,30 @@ def _copy_faults(subject: Subject) -> Iterator[Finding]:
         )
 
 
+def _remedy_for_copy(subject: Subject) -> str:
+    try:
+        _, name = trusted_pair(replace(subject.config, inbound=None), subject.settings)
+    except NoCertificate:
+        return "renew Postfix's certificate"
+    old = _inbound(subject).hostnames[0]
+    return f"it is for {name}, but inbound.hostnames has {old}; change that, then {RUN_SETUP}"
+
+
 def _certificate(subject: Subject) -> Iterator[Finding]:
     inbound = _inbound(subject)
     if not inbound.certificate or not inbound.private_key:
-        yield note("with tls = false the certificate is the proxy's, and is not checked here")
+        yield note(
+            "with tls = false the certificate is the proxy's, and its expiry is not seen here"
+        )
         return
     try:
         pair = load_pair(inbound.certificate, inbound.private_key)
     except OperatorError as failure:
         yield error(str(failure), "check inbound.certificate and inbound.private_key")
         return
-    faults, expires = [], pair.leaf.not_valid_after_utc
-    for host in dict.fromkeys(name.partition(":")[0] for name in inbound.hostnames):
-        if not pair.covers(host) and not inbound.trusted_proxies:
-            faults.append(error(f"the certificate does not name {host}", "get one that does"))
+    expires = pair.leaf.not_valid_after_utc
     if (left := expires - datetime.datetime.now(datetime.UTC)) < _RENEW_WITHIN:
         report, verb = (warning, "expires") if left.total_seconds() > 0 else (error, "expired")
-        faults.append(report(f"the certificate {verb} on {expires:%Y-%m-%d}", "renew it"))
-    yield from or_ok(faults, f"the certificate is valid until {expires:%Y-%m-%d}")
-
-
-def svcb(subject: Subject) -> Iterator[Finding]:
-    inbound = _inbound(subject)
-    listing = receiving_domains(inbound, subject.postfix)
-    findings = [
-        error(f"DNS gave no answer: {found}", "check the resolver and the name servers")
-        if isinstance(found, DnsError)
-        else found
-        for found in ask_all(partial(_svcb, inbound), listing.domains)
-    ]
-    sound = [finding for finding in findings if finding.level is Level.OK]
-    if sound[1:]:
-        yield ok(f"the SVCB records of {len(sound)} of {len(findings)} domains lead to this host")
+        yield report(f"the certificate {verb} on {expires:%Y-%m-%d}", "renew it")
     else:
-        yield from sound
-    faults = (finding for finding in findings if finding.level is not Level.OK)
-    yield from condensed(faults, f"{RUN_SETUP}, which prints every record")
-    if listing.unlistable:
-        yield note("Postfix has tables of domains that cannot be listed, so not all are checked")
-
-
-async def _svcb(inbound: Inbound, domain: Domain) -> Finding:
-    found = await look_up(domain)
-    mend = f"publish _idmx.{domain}. IN SVCB {service_data(inbound, domain)}"
-    if not (endpoints := found.advertisement.endpoints):
-        report = error if inbound.domains else warning  # a hosted domain need not take part
-        return report(f"{found.absence}, so no mail arrives over IDMX", mend)
-    ours = [e for e in endpoints if str(e).removesuffix(":443") in inbound.hostnames]
-    if not ours:
-        return error(
-            f"_idmx.{domain} leads to {endpoints[0]}, which is not in inbound.hostnames", mend
-        )
-    if not ours[0].hints and not (await address_records(ours[0].target))[0]:
-        return error(f"{ours[0].target} has no address", "publish its A or AAAA record")
-    return ok(f"_idmx.{domain} leads to {ours[0]}")
+        yield ok(f"the certificate does not expire before {expires:%Y-%m-%d}")

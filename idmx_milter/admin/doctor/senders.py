@@ -7,7 +7,7 @@ from idmx_milter.admin.publication import fault_text, key_faults
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.keys import Keyring
 from idmx_milter.outbound.message.mail import domain_of
-from idmx_milter.postfix.border.gaps import Border
+from idmx_milter.postfix.border.gaps import find_gaps
 from idmx_milter.postfix.routing.hosting import hosted
 from idmx_milter.postfix.routing.rulings import Obstacle, Ruling, general_ruling, rule_on
 from idmx_milter.postfix.routing.sender_routes import keeps_off_idmx, routes_of
@@ -20,13 +20,13 @@ from idmx_milter.runtime.errors import OperatorError
 _ANY_DOMAIN = Domain("doctor.invalid")
 
 
-def routes_fault(snapshot: PostfixSnapshot) -> str | None:
-    return sending_faults(snapshot, ())["routes"]
+def routes_fault(config: Config, snapshot: PostfixSnapshot) -> str | None:
+    return sending_faults(snapshot, config.outbound.strangers)["routes"]
 
 
 def ruling_for_all(config: Config, snapshot: PostfixSnapshot) -> Ruling | None:
     """What in Postfix's routing keeps every domain off IDMX, if anything does."""
-    if fault := routes_fault(snapshot):
+    if fault := routes_fault(config, snapshot):
         return Ruling(Obstacle.ROUTE, fault)
     override = config.outbound.override_relayhost
     ruling = rule_on([_ANY_DOMAIN], snapshot, override)[_ANY_DOMAIN]
@@ -42,7 +42,7 @@ def general_obstacle(config: Config, snapshot: PostfixSnapshot) -> str | None:
         return "outbound.percent is 0"
     if ruling := ruling_for_all(config, snapshot):
         return ruling.reason
-    return next((gap.cause for gap in Border(snapshot).gaps), None)
+    return next((gap.cause for gap in find_gaps(snapshot, config.outbound.strangers)), None)
 
 
 class Senders:
@@ -55,8 +55,8 @@ class Senders:
         self._excluded = {domain: each for domain, each in zip(domains, found, strict=True) if each}
         none_known = None if domains else "no hosted domain is known to publish the key"
         self.obstacle = next(iter(self._excluded.values()), none_known)
-        usable = (Mailbox.from_smtp(f"doctor@{d}") for d in domains if d not in self._excluded)
-        self.example = next(usable, None)
+        self.usable = [domain for domain in domains if domain not in self._excluded]
+        self.example = Mailbox.from_smtp(f"doctor@{self.usable[0]}") if self.usable else None
 
     def name_excluded(self) -> str:
         return name_some(list(self._excluded))

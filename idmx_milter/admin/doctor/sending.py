@@ -16,7 +16,9 @@ from idmx_milter.admin.doctor.finding import (
     warning,
 )
 from idmx_milter.admin.doctor.senders import ruling_for_all
+from idmx_milter.admin.doctor.spf import override_advice
 from idmx_milter.admin.doctor.ways_in import ways_in
+from idmx_milter.admin.suitability import instance_advice, other_sending_instance
 from idmx_milter.postfix.queue import can_list, list_queue, retry_now
 from idmx_milter.postfix.routing.rulings import Obstacle
 from idmx_milter.postfix.routing.sender_routes import has_sender_tables
@@ -40,12 +42,13 @@ def _routing(subject: Subject) -> Iterator[Finding]:
         mend = remedy_if_denied(ruling.reason, subject) or f"let {_user()} read that table"
         yield error(f"no mail goes over IDMX: {ruling.reason}", mend)
     elif ruling:
-        yield warning(
-            f"no mail goes over IDMX: {ruling.reason}",
-            "to use IDMX anyway, add 'override_relayhost = true' under [outbound]"
-            if "override_relayhost" in ruling.reason
-            else "to use IDMX, remove this cause; until then mail goes by SMTP",
-        )
+        if instance := other_sending_instance(snapshot):
+            mend = f"{instance_advice(instance)}, after 'postfix-idmx setup --undo'"
+        elif ruling.obstacle is Obstacle.RELAY:
+            mend = override_advice(subject, snapshot)
+        else:
+            mend = "to use IDMX, remove this cause; until then mail goes by SMTP"
+        yield warning(f"no mail goes over IDMX: {ruling.reason}", mend)
     elif rollout.mode != "on":
         yield note(f"outbound.mode is {rollout.mode}, so all mail goes by SMTP")
     else:

@@ -1,7 +1,9 @@
 """The sender's stored state, and the disk that it is on."""
 
 import shutil
+import sqlite3
 from collections.abc import Iterator
+from pathlib import Path
 
 from idmx_milter.admin import accounts
 from idmx_milter.admin.doctor.finding import Finding, Subject, as_account, error, or_ok, warning
@@ -33,7 +35,12 @@ def _state_faults(subject: Subject) -> Iterator[Finding]:
         )
     databases = schema.ledger_path(config), store.store_path(config)
     for path in databases:
-        if path.exists() and (damage := damage_in(path)):
+        try:
+            damage = path.exists() and damage_in(path)
+        except sqlite3.Error as failure:
+            yield error(f"{path} cannot be opened: {failure}", unopened_remedy(path))
+            continue
+        if damage:
             yield error(
                 f"{path} is damaged: {damage}",
                 "restart the milter, which replaces the file and keeps the old one",
@@ -44,3 +51,7 @@ def _state_faults(subject: Subject) -> Iterator[Finding]:
                 note.read_text().strip(),
                 f"see 'Damaged files' in docs/troubleshooting.md, then delete {note}",
             )
+
+
+def unopened_remedy(path: Path) -> str:
+    return f"make {path}* plain files of the owner of {path.parent}, then restart the daemon"

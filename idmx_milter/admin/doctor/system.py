@@ -17,19 +17,22 @@ from idmx_milter.admin.doctor.finding import (
     ok,
     or_ok,
 )
+from idmx_milter.admin.suitability import version_fault, version_of
 from idmx_milter.postfix.settings import names
 
 # Each socket, its daemon, what to say to it and how its answer starts.
 _SOCKETS = (
     (names.MILTER_SOCKET, "milter", b"\0\0\0\x0dO\0\0\0\x06\0\0\x01\xff\0\x1f\xff\xff", b"\0\0"),
     (names.LMTP_SOCKET, "milter", b"", b"220 "),
-    (names.POLICY_SOCKET, "policy", b"", b""),
+    (names.POLICY_SOCKET, "policy", b"get doctor@doctor.invalid\r\n", b"END\r\n"),
 )
 
 
 def postfix_runs(subject: Subject) -> Iterator[Finding]:
-    if subject.postfix.is_running():
-        yield ok(f"Postfix {subject.settings['mail_version']} is running")
+    if fault := version_fault(version := version_of(subject.postfix)):
+        yield error(fault, "run 'postfix-idmx setup --undo', or upgrade to Postfix 3.7 or later")
+    elif subject.postfix.is_running():
+        yield ok(f"Postfix {version} is running")
     else:
         yield error("Postfix is not running", "start it")
 
@@ -81,7 +84,7 @@ def _socket_faults(subject: Subject) -> Iterator[Finding]:
             try:
                 link.connect(str(subject.settings.queue_directory / path))
                 link.sendall(question)
-                answer = link.recv(200) if expected else b""
+                answer = link.recv(200)
             except PermissionError:
                 yield error(
                     f"Postfix may not open {path}", f"{RUN_SETUP}, then restart the {daemon}"

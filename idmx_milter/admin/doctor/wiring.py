@@ -19,7 +19,7 @@ def wiring(subject: Subject) -> list[Finding]:
     expected = editor.settings_of(subject.postfix, plan.current, plan.wired)
     findings = list(_services(subject.settings, expected))
     if subject.config.signing:
-        findings += [*_routes(subject), *_milters(subject.settings)]
+        findings += [*_routes(subject, expected), *_milters(subject.settings)]
         findings += _transport_parameters(subject.settings, expected)
         findings += border(subject)
     elif plan.was_sending:
@@ -29,6 +29,8 @@ def wiring(subject: Subject) -> list[Finding]:
 
 def _services(actual: Settings, expected: Settings) -> Iterator[Finding]:
     for wanted in filter(is_our_service, expected.services):
+        if wanted.name == "idmx-in-trusted":
+            continue  # wired ahead of need; the check of injection reports it when it matters
         if not (service := actual.service(wanted.name)):
             yield error(f"master.cf lacks the service {wanted.name}", RUN_SETUP)
             continue
@@ -42,9 +44,12 @@ def _services(actual: Settings, expected: Settings) -> Iterator[Finding]:
             yield error(f"{wanted.name} has the wrong value for {', '.join(differing)}", RUN_SETUP)
 
 
-def _routes(subject: Subject) -> Iterator[Finding]:
-    if fault := routes_fault(PostfixSnapshot(subject.postfix)):
+def _routes(subject: Subject, expected: Settings) -> Iterator[Finding]:
+    if fault := routes_fault(subject.config, PostfixSnapshot(subject.postfix)):
         yield error(fault, RUN_SETUP)
+    verifying = "address_verify_transport_maps"
+    if subject.settings.items(verifying) != expected.items(verifying):
+        yield warning("address verification does not follow your transport_maps", RUN_SETUP)
 
 
 def _milters(settings: Settings) -> Iterator[Finding]:

@@ -72,7 +72,7 @@ def test_a_hosted_domain_without_a_key_is_named(host, command):
 @pytest.mark.parametrize(
     ("parameter", "cause"),
     [
-        ("transport_maps", "no mail goes over IDMX: transport_maps lacks our table"),
+        ("transport_maps", "no mail goes over IDMX: the queue manager does not ask"),
         ("smtpd_milters", "Postfix is not fully wired: smtpd_milters lacks our milter"),
     ],
 )
@@ -83,7 +83,7 @@ def test_missing_wiring_is_in_the_verdicts(host, parameter, cause):
     status, said = host.cli("status").stdout, doctor(host)
     host.postconf(**{parameter: before})
     assert status.startswith(f"Sending is on, but {cause}")
-    assert ("by SMTP, because transport_maps lacks" in said) == (parameter == "transport_maps")
+    assert ("by SMTP, because the queue manager" in said) == (parameter == "transport_maps")
     assert ("IDMX is used for" in said) == (parameter != "transport_maps")
 
 

@@ -107,7 +107,7 @@ def test_it_reports_every_problem_at_once(lab, host):
         "error queue: maximal_queue_lifetime is 1h",
         "error injection: message_size_limit is 10240000",
         "error bridge: nothing answers on",
-        "error certificate: the certificate does not name idmx.a.test",
+        "error endpoint: connect to idmx.a.test",
         "warning certificate: the certificate expires",
         "error svcb: _idmx.a.test leads to elsewhere.test:443",
     ):

@@ -1,0 +1,134 @@
+"""Whether this host reaches the endpoints that its mail has lately been for."""
+
+import asyncio
+import contextlib
+import sqlite3
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from idmx_milter.admin import accounts
+from idmx_milter.admin.doctor.finding import (
+    Finding,
+    Subject,
+    as_account,
+    condensed,
+    error,
+    note,
+    ok,
+    warning,
+)
+from idmx_milter.admin.publication import ask_all
+from idmx_milter.config.model import Config
+from idmx_milter.discovery import store
+from idmx_milter.discovery.decision import Announcement, decide
+from idmx_milter.discovery.endpoint import Advertisement
+from idmx_milter.discovery.svcb import look_up
+from idmx_milter.net.addresses import address_records
+from idmx_milter.net.https import Https, NoResponse, Peer
+from idmx_milter.postfix.routing.rulings import rule_on
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.protocol.capabilities import CAPABILITIES_PATH, Capabilities
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.runtime.database import open_read_only
+
+_MOST, _LATELY, _TIMEOUT = 12, 7 * 86_400, 6
+
+
+@dataclass(frozen=True)
+class _Tried:
+    port: int
+    connected: bool
+    fault: str | None
+
+
+def receivers(subject: Subject) -> Iterator[Finding]:
+    return as_account(accounts.SENDER, _receivers, subject)
+
+
+def _receivers(subject: Subject) -> Iterator[Finding]:
+    config = subject.config
+    if config.outbound.rollout.mode == "off":
+        return
+    try:
+        routed, pins = _in_use(config)
+    except sqlite3.Error:
+        return  # the check of the state reports it
+    tried = _try_all(list(routed), pins, subject) if routed else {}
+    if not tried:
+        yield note("no IDMX domain has had mail lately, so it is not known if HTTPS gets out")
+        return
+    open_ports = {each.port for each in tried.values() if each.connected}
+    findings = []
+    for domain, each in tried.items():
+        if not each.fault:
+            continue
+        fate = "waits, and goes by SMTP after some hours" if routed[domain] else "goes by SMTP"
+        ours = each.port not in open_ports  # as far as can be told
+        mend = f"allow outgoing connections to port {each.port}, or else " if ours else ""
+        findings.append(
+            (error if ours and routed[domain] else warning)(
+                f"mail to {domain} {fate}: {each.fault}",
+                f"{mend}tell its postmaster; outbound.never keeps a domain on SMTP",
+            )
+        )
+    yield from condensed(findings, "'postfix-idmx status' lists the mail that waits")
+    if reached := len(tried) - len(findings):
+        yield ok(f"{reached} of {len(tried)} IDMX domains that had mail lately can be reached")
+
+
+def _in_use(config: Config) -> tuple[dict[Domain, bool], dict[Domain, Advertisement]]:
+    """Whether each domain is routed to IDMX now, and the pins."""
+    now, rollout = time.time(), config.outbound.rollout
+    routes, pins = [], []
+    if connection := open_read_only(store.store_path(config), store.MIGRATIONS):
+        with contextlib.closing(connection):
+            routes = store.read_routes(connection, "used_at > ?", now - _LATELY)
+            pins = store.read_pins(connection, now)
+    routes.sort(key=lambda route: (route.valid_until < now, -route.used_at))
+    routed = {route.domain: route.valid_until > now for route in routes}
+    routed |= {domain: rollout.sends(domain) for domain in rollout.only if domain not in routed}
+    chosen = [domain for domain in routed if not rollout.exclusion(domain)][:_MOST]
+    return {d: routed[d] for d in chosen}, {pin.domain: pin.advertisement for pin in pins}
+
+
+def _try_all(
+    domains: list[Domain], pins: dict[Domain, Advertisement], subject: Subject
+) -> dict[Domain, _Tried]:
+    config, snapshot = subject.config, PostfixSnapshot(subject.postfix)
+    rulings = rule_on(domains, snapshot, config.outbound.override_relayhost)
+    https = Https(config.outbound.ca_file, snapshot.source_addresses)
+
+    async def ask(domain: Domain) -> _Tried | None:
+        found = (await look_up(domain)).advertisement
+        found = found if found.endpoints else pins.get(domain, found)
+        answers = await asyncio.gather(*(address_records(e.target) for e in found.endpoints))
+        peers = [
+            Peer(endpoint.target, endpoint.port, address)
+            for endpoint, (addresses, _) in zip(found.endpoints, answers, strict=True)
+            for address in addresses or endpoint.hints
+        ]
+        decision = decide(
+            domain,
+            Announcement(found, 0),
+            peers,
+            rulings[domain],
+            config,
+            lambda peer: snapshot.is_own_address(peer.address),
+        )
+        tried = await asyncio.gather(*(_try(https, peer) for peer in decision.peers))
+        return min(tried, key=lambda each: (bool(each.fault), not each.connected), default=None)
+
+    answers = zip(domains, ask_all(ask, domains), strict=True)
+    return {domain: found for domain, found in answers if isinstance(found, _Tried)}
+
+
+async def _try(https: Https, peer: Peer) -> _Tried:
+    try:
+        response = await https.request(peer, "GET", CAPABILITIES_PATH, _TIMEOUT)
+    except NoResponse as failure:
+        return _Tried(peer.port, False, str(failure))
+    with contextlib.suppress(ValueError):
+        Capabilities.parse(response.body)
+        return _Tried(peer.port, True, None)
+    return _Tried(peer.port, True, f"{peer} answers HTTP {response.status}, without capabilities")

@@ -1,0 +1,1 @@
+"""Harmless trials of what real mail meets, for `setup` and `doctor`."""

@@ -1,42 +1,26 @@
 """What root does for the border."""
 
+import contextlib
 import time
+from dataclasses import replace
 
-from idmx_milter.admin.wiring import editor
-from idmx_milter.admin.wiring.edits import Files
+from idmx_milter.admin import accounts
 from idmx_milter.config.model import Config
-from idmx_milter.postfix.border import rule as border_rule
-from idmx_milter.postfix.border.gaps import Border
-from idmx_milter.postfix.border.watch import read_record
+from idmx_milter.postfix.border import backlog, record
+from idmx_milter.postfix.border.gaps import find_gaps
+from idmx_milter.postfix.direct.header_checks import keeps_received
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.instance import Postfix, PostfixError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.sockets import listening_process
 
-_MILTER_WAIT = 3
-
-
-def cover_domains(config: Config) -> None:
-    """Has Postfix mark strangers who use a new signing domain, and changes nothing else."""
-    postfix = Postfix(config.postfix_dir)
-    if not _wired_by_setup(postfix):
-        print(f"\nIf you wire Postfix by hand, name each domain in {border_rule.DOMAINS}.")
-        return
-    plan = editor.plan(postfix, config)
-    if border_rule.DOMAINS not in plan.current.main:
-        return  # it does not send yet
-    changed = {border_rule.DOMAINS: plan.wired.main[border_rule.DOMAINS]}
-    wanted = Files({**plan.current.main, **changed}, plan.current.services)
-    if editor.difference(plan.current, wanted):
-        outcome = editor.apply(postfix, plan.current, wanted, editor.read_record(postfix))
-        print(f"\nPostfix is wired{outcome.value}.")
-        _await_milter(config, PostfixSnapshot(postfix))
+_RELOAD_TIME = 0.25  # until Postfix's old processes take no more clients
 
 
 def close_border(config: Config, postfix: Postfix) -> None:
     """Called once Postfix is wired for sending, whether or not anything has changed."""
     try:
-        gaps = Border(PostfixSnapshot(postfix)).gaps
+        gaps = find_gaps(snapshot := PostfixSnapshot(postfix), config.outbound.strangers)
     except PostfixError as error:
         print(f"\nNothing is signed until Postfix's header checks can be read: {error}")
         return
@@ -44,15 +28,23 @@ def close_border(config: Config, postfix: Postfix) -> None:
         print(
             f"\nNothing is signed, so all mail goes by SMTP: {gap.cause}.\nTo mend: {gap.remedy}."
         )
+    if not gaps and snapshot.settings.socket_directory.is_dir():
+        _record_rule(snapshot)
 
 
-def _wired_by_setup(postfix: Postfix) -> bool:
-    return (postfix.config_dir / editor.RECORD_FILE).exists()
-
-
-def _await_milter(config: Config, snapshot: PostfixSnapshot) -> None:
-    """Mail that is queued before the milter has seen the change goes by SMTP."""
-    if listening_process(snapshot.settings.queue_directory / names.LMTP_SOCKET):
-        deadline = time.monotonic() + _MILTER_WAIT
-        while not read_record(config.outbound_dir, snapshot) and time.monotonic() < deadline:
-            time.sleep(0.05)
+def _record_rule(snapshot: PostfixSnapshot) -> None:
+    settings, edition = snapshot.settings, record.edition_of(snapshot.postfix.config_dir)
+    path = record.record_path(settings)
+    known = accounts.call_as(accounts.SENDER, record.read_record, path)
+    # A milter that runs follows the edits, and has removed the record if the rule was out.
+    watched = listening_process(settings.queue_directory / names.LMTP_SOCKET)
+    if known and known.by_setup and (watched or known.edition == edition):
+        return
+    time.sleep(_RELOAD_TIME)
+    begun = record.begin(snapshot, edition, keeps_received(snapshot), by_setup=True)
+    if begun.sessions:
+        print(f"\nSigning starts when the {len(begun.sessions)} open SMTP session(s) have ended.")
+    elif begun.backlog is None:
+        with contextlib.suppress(PostfixError, OSError):  # the milter tries again, and tells
+            begun = replace(begun, backlog=backlog.take(snapshot))
+    accounts.call_as(accounts.SENDER, record.write_record, path, begun)

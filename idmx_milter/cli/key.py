@@ -1,7 +1,6 @@
 """Make, rotate and show the keys that sign for your domains.
 
 new     makes each missing key; given a new DOMAIN, adds it to the configuration
-        and to the senders that Postfix guards
 rotate  makes a second key, which signs only once DNS shows it
 show    prints the DNS records, and whether DNS has them
 
@@ -17,7 +16,6 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
-from idmx_milter.admin.border import cover_domains
 from idmx_milter.admin.config_edit import template, with_signing, write_config
 from idmx_milter.admin.domains import SigningDomains, signing_domains
 from idmx_milter.admin.keys import create_key, create_missing_keys
@@ -163,10 +161,6 @@ def _new(path: Path, domain: Domain | None, selector: str | None) -> None:
             "\nAn hour after that, delete this domain's two previous_ settings. Keep the shared"
             f"\nkey's file, and the record {shared.key_id} if a CNAME leads to it."
         )
-    if added and domain == WILDCARD:
-        print("\nNow run 'postfix-idmx setup', or mail from the hosted domains goes by SMTP.")
-    else:
-        cover_domains(config)
     _tell_milter(config)
 
 

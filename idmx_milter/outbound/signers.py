@@ -6,7 +6,7 @@ from idmx_milter.config.model import Config
 from idmx_milter.discovery.cache import Cache
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring, publication_fault
-from idmx_milter.outbound.unsigned import NO_KEY_FOR, UnsignedLog, no_key
+from idmx_milter.outbound.unsigned import NO_KEY_FOR, no_key, unsigned_log
 from idmx_milter.postfix.routing import hosting
 from idmx_milter.postfix.settings.instance import PostfixError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
@@ -42,7 +42,7 @@ class Signers:
         self._cache = cache
         self._faults: TtlCache[KeyId, str] = TtlCache()  # empty for a published key
         self._checks: SingleFlight[KeyId, str] = SingleFlight()
-        self._unsigned = UnsignedLog(keyring.config.outbound_dir)
+        self._unsigned = unsigned_log(keyring.config.outbound_dir)
         self._watcher = watcher
         self._hosted: LookupCache[tuple[PostfixSnapshot, Domain], bool] = LookupCache(_hosts)
 
@@ -54,8 +54,9 @@ class Signers:
         """Call it only for mail that no stranger sent: it asks DNS, and remembers the domain."""
         keyring, faults = self._keyring, []
         tables = keyring.config.signing
-        if tables.wildcard and domain not in tables.named:
-            await self._require_hosted(domain)
+        if domain not in tables.named and not await self._is_hosted(domain):
+            unhosted = f"{NO_KEY_FOR}{domain}, which Postfix does not host"
+            raise CannotSign(unhosted if tables.wildcard else no_key(domain))
         signing = tables.get(domain)
         for key_file in signing.keys if signing else ():
             try:
@@ -71,13 +72,11 @@ class Signers:
         self._unsigned.note(domain, reason)
         raise CannotSign(reason)
 
-    async def _require_hosted(self, domain: Domain) -> None:
+    async def _is_hosted(self, domain: Domain) -> bool:
         try:
-            is_hosted = await self._hosted.get((await self._watcher.current(), domain))
+            return await self._hosted.get((await self._watcher.current(), domain))
         except (PostfixError, OSError) as error:
             raise CannotSign(f"we cannot tell whether Postfix hosts {domain}: {error}") from None
-        if not is_hosted:
-            raise CannotSign(f"{NO_KEY_FOR}{domain}, which Postfix does not host")
 
     def doubt(self, signer: Signer) -> None:
         """After a receiver has refused the key, the next message checks it again."""

@@ -1,4 +1,4 @@
-"""With default settings each stack marks a stranger who uses its sender, and nobody else."""
+"""With default settings each stack marks strangers, and nobody else."""
 
 import smtplib
 
@@ -19,9 +19,13 @@ def test_the_milter_finds_no_gap(stack):
     assert "nothing is signed" not in stack.cli("doctor", check=False).stdout
 
 
-@pytest.mark.parametrize("by", ["login", "sendmail", "stranger"])
-def test_honest_mail_is_not_marked(stack, by):
+@pytest.mark.parametrize("by", ["login", "sendmail"])
+def test_our_own_mail_is_not_marked(stack, by):
     assert marks(stack, by=by) == []
+
+
+def test_a_stranger_is_marked(stack):
+    assert marks(stack, by="stranger") == ["forwardable"]
 
 
 def test_a_stranger_with_our_sender_is_marked_or_refused(stack):
@@ -29,7 +33,7 @@ def test_a_stranger_with_our_sender_is_marked_or_refused(stack):
         outcome = marks(stack, by="stranger", sender=stack.user)
     except (smtplib.SMTPResponseException, smtplib.SMTPRecipientsRefused) as error:
         outcome = refusal(error)[0] // 100
-    assert outcome in (["yes"], 5)
+    assert outcome in (["forwardable"], 5)
 
 
 @pytest.mark.profiles("docker-mailserver")

@@ -1,6 +1,6 @@
 """Whether Postfix marks a stranger's mail, without which nothing is signed."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from idmx_milter.admin import accounts
 from idmx_milter.admin.doctor.finding import (
@@ -12,16 +12,14 @@ from idmx_milter.admin.doctor.finding import (
     note,
     warning,
 )
-from idmx_milter.admin.domains import signing_domains
-from idmx_milter.postfix.border import processes as border_processes
-from idmx_milter.postfix.border import rule as border_rule
-from idmx_milter.postfix.border.gaps import Border
-from idmx_milter.postfix.border.watch import listing_gap, read_record
-from idmx_milter.postfix.routing import hosting
+from idmx_milter.postfix.border.gaps import find_gaps
+from idmx_milter.postfix.border.record import read_record, record_path
+from idmx_milter.postfix.border.sessions import open_sessions
+from idmx_milter.postfix.queue import can_list
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.text import sanitize
 
-_NAMED = 5
+_NAMED = 3
 
 
 def border(subject: Subject) -> Iterator[Finding]:
@@ -30,37 +28,29 @@ def border(subject: Subject) -> Iterator[Finding]:
 
 def _border(subject: Subject) -> Iterator[Finding]:
     snapshot = PostfixSnapshot(subject.postfix)
-    found, record = Border(snapshot), read_record(subject.config.outbound_dir, snapshot)
-    gaps = found.gaps
-    if not gaps and not record:
-        gaps = list(filter(None, [listing_gap(snapshot)]))
-        if lag := border_processes.lag(snapshot):
-            yield note(f"mail may still go by SMTP, because {lag.cause}; {lag.remedy}")
+    gaps = find_gaps(snapshot, subject.config.outbound.strangers)
     for gap in gaps:
         yield error(f"nothing is signed, so all mail goes by SMTP: {gap.cause}", gap.remedy)
-    if gaps:
-        return
-    if subject.config.signing.wildcard:
-        yield from _tables_not_followed(snapshot)
-    domains = signing_domains(subject.config).all
-    if missing := sorted(set(domains) - found.covered(domains)):
-        more = f" and {len(missing) - _NAMED} more" if missing[_NAMED:] else ""
-        yield error(
-            f"mail from {', '.join(missing[:_NAMED])}{more} goes by SMTP:"
-            f" {border_rule.DOMAINS} in main.cf lacks it, so a stranger could pass for you",
-            RUN_SETUP,
+    if gaps or not (record := read_record(record_path(snapshot.settings))):
+        return  # the milter writes one as it starts
+    if sessions := record.sessions & open_sessions(snapshot):
+        yield warning(
+            "all mail goes by SMTP until the sessions from before the border have ended:"
+            f" {_some(sessions)}",
+            "wait, or restart Postfix",
         )
-    if record and record.backlog:
+    elif record.backlog:
         yield note(
-            "messages that go by SMTP because they were queued before Postfix began to mark"
-            f" strangers' mail: {len(record.backlog)}"
+            "until the mail that was queued before the border has left, all mail"
+            f" {_some(record.backlog)} goes by SMTP"
         )
+    elif record.backlog is None:
+        cause = "mail goes by SMTP until the milter has listed what was queued before the border"
+        if can_list(snapshot.settings):
+            yield warning(cause, "if this stays, the milter's log says why")
+        else:
+            yield error(f"{cause}, and master.cf lacks the service showq", RUN_SETUP)
 
 
-def _tables_not_followed(snapshot: PostfixSnapshot) -> Iterator[Finding]:
-    for table in hosting.list_hosted(snapshot).unlistable:
-        if table not in snapshot.settings[border_rule.DOMAINS]:
-            yield warning(
-                sanitize(f'[signing."*"] does not sign for the domains in {table}'),
-                f"{RUN_SETUP}. If this stays, see 'Every hosted domain' in docs/keys.md",
-            )
+def _some(texts: Collection[str]) -> str:
+    return sanitize(", ".join(sorted(texts)[:_NAMED]), 500) + " and others" * (len(texts) > _NAMED)

@@ -1,7 +1,7 @@
 """The Received fields that Postfix writes. Anyone can write one that looks the same."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from idmx_milter.postfix.settings import names
@@ -12,6 +12,7 @@ _STAMP = re.compile(
     r"(?:\AReceived: |\n\t)by \S+ \([^(),\n]*+(?:, from userid (?P<user>[0-9]{1,10}))?\)"
     r"(?: with [^\s;]++)?\s++id (?P<queue_id>[0-9A-Za-z]+)"
 )
+_BY = re.compile(r"\sby (\S+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,16 +41,30 @@ def is_received(field: bytes) -> bool:
 
 
 def read_trace(fields: Sequence[bytes], postfix_uid: int) -> Trace:
-    received = (field.decode("latin-1") for field in fields if is_received(field))
     hops = (
         Hop(
             queue_id=stamp["queue_id"],
-            arrived=parse_date(field.rpartition(";")[2]) or 0,
+            arrived=_date_of(field),
             depth=depth,
             requeued=stamp["user"] == str(postfix_uid),
             fell_back=names.FALLBACK_SMTPD in field,
         )
-        for depth, field in enumerate(received)
+        for depth, field in enumerate(_received(fields))
         if (stamp := _STAMP.search(field))
     )
     return Trace(tuple(hops))
+
+
+def arrivals(fields: Sequence[bytes], hostnames: Collection[str]) -> Iterator[float]:
+    """When the message came here, each time. Other hosts' fields may be of any age."""
+    for depth, field in enumerate(_received(fields)):
+        if not depth or any(name in hostnames for name in _BY.findall(field)):
+            yield _date_of(field)
+
+
+def _received(fields: Sequence[bytes]) -> Iterator[str]:
+    return (field.decode("latin-1") for field in fields if is_received(field))
+
+
+def _date_of(field: str) -> float:
+    return parse_date(field.rpartition(";")[2]) or 0

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import sqlite3
-import time
 import tomllib
 
 import pytest
@@ -91,7 +90,7 @@ def test_a_hosted_domain_is_signed_for_users_and_never_for_strangers(scene, doma
     assert signer_for(scene, domain) == domain
     forged = scene.host.send("out@aliased.test", sender=f"ceo@{domain}", source=OUTSIDE)
     assert signer(scene, forged) is None
-    assert scene.only_copy(forged).fields("X-IDMX-Outside") == ["yes"]
+    assert scene.only_copy(forged).fields("X-IDMX-Outside") == ["forwardable"]
 
 
 @pytest.mark.parametrize("domain", ["foreign.test", "excluded.test", "relayed.test", "sub.a.test"])
@@ -116,28 +115,6 @@ def test_a_domain_in_the_database_needs_only_its_record(scene):
     publish_alias(scene, "new.test")
     wait_for(lambda: signer_for(scene, "new.test") == "new.test")
     assert "new.test" not in unsigned(scene)
-
-
-def test_a_strangers_mail_from_before_the_domain_was_hosted_is_not_signed(scene):
-    host = scene.host
-    publish_alias(scene, "late.test")
-    scene.host.milter.stop()
-    forged = host.send("out@aliased.test", sender="ceo@late.test", source=OUTSIDE)
-    wait_for(lambda: host.queue() and host.queue()[0]["queue_name"] == "deferred")
-    queue_id = host.queue()[0]["queue_id"]
-    host.tool("postsuper", "-h", queue_id)
-    # Age it: the time of arrival is a record in the queue file.
-    [file] = (host.queue_dir / "hold").rglob(queue_id)
-    arrived = b"%d " % host.queue()[0]["arrival_time"]
-    file.write_bytes(file.read_bytes().replace(arrived, b"%d " % (time.time() - 600), 1))
-    sql(host, "INSERT INTO domains VALUES ('late.test')")
-    host.milter.launch()
-    host.milter.wait_until_ready()
-    host.tool("postsuper", "-H", queue_id)
-    host.tool("postqueue", "-i", queue_id)
-    assert signer(scene, forged) is None
-    assert scene.only_copy(forged).fields("X-IDMX-Outside") == []
-    assert signer_for(scene, "late.test") == "late.test"
 
 
 @pytest.mark.parametrize("command", [("setup",), ("key", "show")])

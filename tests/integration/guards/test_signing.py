@@ -1,16 +1,19 @@
-"""We never sign mail whose sender of ours a stranger chose, and we sign the rest."""
+"""We never sign mail whose sender a stranger chose, and we sign the rest."""
 
+import json
 import shutil
 
 import pytest
 
 from tests.lab import OUTSIDE, answers, compose, new_tag, wait_for
+from tests.lab.border import record_file, wait_for_border
 from tests.lab.filters import REINJECTION, start_smtp_filter
+from tests.lab.opendkim import listens
+from tests.lab.process import Process
 from tests.lab.sasl import add_login, send_logged_in
 from tests.lab.scene import FALLBACK, MILTER, TRANSPORT
 
 NO_RECEIVED = "regexp:{{/^Received:/ IGNORE}}"
-RECORD = "outbound/border.json"
 MARK = "X-IDMX-Outside"
 
 
@@ -57,19 +60,32 @@ def set_up(host):
     return printed
 
 
-def test_only_a_stranger_with_a_sender_of_ours_is_marked(scene, host, forwarded):
+def test_every_stranger_is_marked_and_nobody_else(scene, host, forwarded):
     def marks(**options):
         return scene.only_copy(host.send("bob@a.test", **options)).fields(MARK)
 
-    assert marks(source=OUTSIDE) == ["yes"]
-    assert marks() == marks(source=OUTSIDE, sender="x@plain.test") == []
-    assert forwarded() == forwarded(source=OUTSIDE, sender="") == TRANSPORT
+    senders = ("x@plain.test", "x-bounces@plain.test", "srs0=x@plain.test", "")
+    found = [marks(source=OUTSIDE, sender=sender) for sender in senders]
+    assert found == [["forwardable"], ["list"], ["yes"], ["yes"]]
+    assert marks() == marks(sender="") == []
+    assert forwarded() == TRANSPORT
     assert forwarded(source=OUTSIDE) == forwarded("postmaster", source=OUTSIDE) == FALLBACK
+
+
+def test_a_strangers_null_sender_is_not_signed_but_our_bounce_is(scene, host, peer, forwarded):
+    assert forwarded(source=OUTSIDE, sender="") == FALLBACK
+    with scene.changed(virtual_alias_maps="inline:{dave@a.test=gone@a.test}"):
+        tag = host.send("dave@a.test", sender=f"zoe@{peer}", source=OUTSIDE)
+        assert scene.ways(tag) == {f"zoe@{peer}": TRANSPORT}
 
 
 @pytest.mark.parametrize(
     "sender",
-    ["ceo", '"ceo"@A.TEST.', "ceo%plain.test@a.test", "plain.test!ceo@a.test", "ceo@\uff41.test"],
+    [
+        *("ceo", '"ceo"@A.TEST.', "ceo%plain.test@a.test", "plain.test!ceo@a.test"),
+        *("ceo@\uff41.test", '"x-boun\\ces"@a.test', "@plain.test:OWNER-x@a.test"),
+        "x-bounces+%plain.test@a.test",
+    ],
 )
 def test_no_spelling_of_our_sender_gets_a_signature(scene, forwarded, sender):
     with scene.changed(mydestination="a.test", virtual_mailbox_domains=""):
@@ -82,21 +98,67 @@ def test_no_spelling_of_our_sender_gets_a_signature(scene, forwarded, sender):
         ("canonical_maps", "x@plain.test", "x+y@plain.test"),
         ("sender_canonical_maps", "@plain.test", "x@plain.test"),
         ("smtp_generic_maps", "x", "x@local.test"),
+        ("smtp_generic_maps", "root@local.test", "root+%plain.test@local.test"),
         ("masquerade_domains", None, "x@sub.a.test"),
     ],
 )
-def test_a_sender_that_becomes_ours_is_marked(scene, forwarded, parameter, key, sender):
+def test_a_sender_that_becomes_ours_is_signed_only_for_users(
+    scene, forwarded, parameter, key, sender
+):
     main = {parameter: f"inline:{{{key}=ceo@a.test}}" if key else "a.test"}
     with scene.changed(recipient_delimiter="+", mydestination="local.test", **main):
         assert forwarded(sender=sender) == TRANSPORT
         assert forwarded(sender=sender, source=OUTSIDE) == FALLBACK
 
 
-def test_a_sender_that_srs_rewrites_is_ours_to_sign(scene, forwarded):
-    srs = "regexp:{{/^(.+)@(plain.test)$$/ SRS0=hash=TT=$$2=$$1@a.test}}"
-    with scene.changed(sender_canonical_maps=srs):
-        assert forwarded(source=OUTSIDE, sender="x@plain.test") == TRANSPORT
-        assert forwarded(source=OUTSIDE, sender="SRS0=hash=TT=plain.test=x@a.test") == FALLBACK
+def test_a_strangers_verp_does_not_make_a_lists_sender(scene, peer, forwarded):
+    aliases = f"inline:{{bounces-1@a.test=bob@{peer}}}"
+    with scene.changed(smtpd_authorized_verp_clients="static:all", virtual_alias_maps=aliases):
+        assert forwarded("bounces-1@a.test", source=OUTSIDE, mail_options=["XVERP"]) == FALLBACK
+
+
+def test_a_table_that_smtpd_cannot_reach_stops_no_mail(scene, host):
+    """Its server's socket is outside the chroot, where only the SMTP client needs it."""
+    with scene.changed(smtp_generic_maps=f"socketmap:unix:{host.directory}/generic:generic"):
+        set_up(host)
+        assert host.wait_for_mail(host.send("bob@a.test", source=OUTSIDE, sender="x@plain.test"))
+
+
+def test_what_postsrsd_forwards_is_ours_to_sign(scene, host, forwarded):
+    (secret := host.directory / "srs.secret").write_text("a secret of the lab, long enough\n")
+    command = ["postsrsd", "-4", "-l127.0.0.1", f"-s{secret}", "-da.test"]
+    postsrsd = Process(command, host.directory / "postsrsd.output")
+    postsrsd.launch()
+    postsrsd.wait_until(lambda: listens("127.0.0.1", 10001))
+    srs = {
+        "sender_canonical_maps": "tcp:127.0.0.1:10001",
+        "sender_canonical_classes": "envelope_sender",
+    }
+    try:
+        with scene.changed(**srs):
+            for sender in ("x@plain.test", "news-bounces@plain.test"):
+                assert forwarded(source=OUTSIDE, sender=sender) == TRANSPORT
+            for sender in ("ceo@a.test", "SRS0=hash=TT=plain.test=x@a.test"):
+                assert forwarded(source=OUTSIDE, sender=sender) == FALLBACK
+    finally:
+        postsrsd.stop()
+
+
+@pytest.mark.parametrize(
+    "sender",
+    [
+        pytest.param("team-bounces+bob=peer.test@a.test", id="Mailman"),
+        pytest.param("team+bounces-7-bob=peer.test@a.test", id="mlmmj"),
+        pytest.param("team-owner@a.test", id="Sympa"),
+        pytest.param("bounce+bob==a==peer.test==team@a.test", id="Sympa's VERP"),
+    ],
+)
+def test_a_list_sends_a_strangers_post_on_as_its_own(scene, host, forwarded, sender):
+    post = scene.only_copy(host.send("bob@a.test", source=OUTSIDE, sender="x@plain.test"))
+    [mark] = post.fields(MARK)
+    assert forwarded(sender=sender, headers=f"{MARK}: {mark}\r\n".encode()) == TRANSPORT
+    forged = f"{MARK}:\r\n forwardable\r\n".encode()
+    assert forwarded(sender=sender, headers=forged, source=OUTSIDE) == FALLBACK
 
 
 @pytest.mark.parametrize(
@@ -145,25 +207,33 @@ def test_postfix_reads_mynetworks_for_us(scene, forwarded):
         assert forwarded(source="127.0.0.9") == forwarded(source=OUTSIDE) == FALLBACK
 
 
-def test_what_the_bridge_hands_to_sendmail_counts_by_its_signer(forwarded):
-    def bridged(domain):
-        stamp = f"Authentication-Results: mx.a.test; idmx=pass header.d={domain} header.s=s1\r\n"
-        return forwarded(by="sendmail", headers=stamp.encode())
+def test_a_gateway_in_mynetworks_can_be_named_a_stranger(scene, host, peer, forwarded):
+    gateway, to = {"source": "127.0.0.9"}, f"bob@{peer}"
+    with scene.changed(), scene.configured(outbound={"strangers": ["127.0.0.9"]}):
+        assert scene.way(to, **gateway) == FALLBACK
+        assert "outbound.strangers" in host.cli("doctor", check=False).stdout
+        set_up(host)
+        assert scene.way(to, **gateway) == forwarded(**gateway) == FALLBACK
+        mail = scene.only_copy(host.send("bob@a.test", sender="x@plain.test", **gateway))
+        assert mail.fields(MARK) == ["forwardable"]
+        assert forwarded(source="127.0.0.8") == TRANSPORT
 
-    assert (bridged("a.test"), bridged("b.test")) == (FALLBACK, TRANSPORT)
+
+def test_what_the_bridge_brought_is_a_strangers_even_without_a_mark(forwarded):
+    stamp = b"Authentication-Results: mx.a.test; idmx=pass header.d=b.test header.s=s1\r\n"
+    assert forwarded(by="sendmail", headers=stamp) == FALLBACK
 
 
 def test_a_stranger_is_marked_and_other_mail_flows_with_our_daemons_dead(scene, host):
     for daemon in host.daemons:
         daemon.kill()
     try:
-        forged = host.wait_for_mail(host.send("bob@a.test", source=OUTSIDE))
-        honest = host.wait_for_mail(host.send("bob@a.test", source=OUTSIDE, sender="x@plain.test"))
+        [mail] = host.wait_for_mail(host.send("bob@a.test", source=OUTSIDE))
     finally:
         for daemon in host.daemons:
             daemon.start()
         host.reload_postfix()
-    assert (forged[0].fields(MARK), honest[0].fields(MARK)) == (["yes"], [])
+    assert mail.fields(MARK) == ["forwardable"]
 
 
 def test_a_login_counts_without_mynetworks_and_behind_a_filter(scene, host, peer, forwarded):
@@ -194,10 +264,7 @@ def test_a_login_counts_without_mynetworks_and_behind_a_filter(scene, host, peer
         ({"header_checks": "regexp:{{/^X-/ IGNORE}}"}, "header_checks would remove"),
         ({"smtp_header_checks": "regexp:{{/^X-I/ REPLACE Y: 1}}"}, "smtp_header_checks would"),
         ({"message_drop_headers": MARK}, "message_drop_headers names"),
-        (
-            {"overrides": ["cleanup/unix/canonical_maps=inline:{x@plain.test=x@a.test}"]},
-            "does not mark the senders that inline:",
-        ),
+        ({"header_checks": "regexp:{{/forwardable/ IGNORE}}"}, "header_checks would remove"),
     ],
 )
 def test_with_a_gap_in_the_border_nothing_is_signed(scene, host, forwarded, change, cause):
@@ -219,75 +286,90 @@ def test_doctor_names_a_gap_and_setup_closes_it(scene, host, forwarded):
 
 def wait_until_the_gap_is_seen(host):
     """Outside the lab, Postfix itself uses no main.cf that is less than two seconds old."""
-    wait_for(lambda: not host.milter.running or not (host.state_dir / RECORD).exists())
+    wait_for(lambda: not host.milter.running or not record_file(host).exists())
 
 
-def queue_unmarked(host):
+def queue_unmarked(host, **options):
     """A stranger's message on hold, from a time without the rule."""
     host.postconf(smtpd_data_restrictions="check_client_access static:HOLD")
     host.reload_postfix()
     wait_until_the_gap_is_seen(host)
-    tag = host.send("fwd@a.test", source=OUTSIDE)
+    tag = host.send("fwd@a.test", source=OUTSIDE, **options)
     host.postconf(smtpd_data_restrictions="$idmx_border")
     host.reload_postfix()
     return tag
 
 
-@pytest.mark.parametrize("how", ["released", "requeued", "filtered", "unseen", "state lost"])
-def test_mail_from_before_the_rule_is_not_signed(scene, host, peer, how):
-    change = filtered(scene, "content_filter") if how == "filtered" else scene.changed()
-    with change:
-        host.postconf(header_checks=NO_RECEIVED)
+def release(host):
+    host.tool("postsuper", "-H", "ALL")
+    host.tool("postqueue", "-f")
+
+
+def is_signed(scene, to):
+    """A user's new message, while others may be on hold."""
+    tag = scene.host.send(to, by="sendmail")
+    wait_for(lambda: scene.receiver.posts_of(tag) or scene.mx.mail(tag))
+    return bool(scene.receiver.posts_of(tag))
+
+
+@pytest.mark.parametrize(
+    ("how", "checks"),
+    [
+        *((how, "") for how in ("released", "filtered", "unseen")),
+        ("requeued", NO_RECEIVED),
+        ("record lost", "regexp:{{/^Received: from client/ IGNORE}}"),
+    ],
+)
+def test_mail_from_before_the_rule_is_not_signed(scene, host, peer, how, checks):
+    future = b"Received: by mx.a.test (Postfix) id 1; Fri, 1 Jan 2100 00:00:00 +0000\r\n"
+    with filtered(scene, "content_filter") if how == "filtered" else scene.changed():
+        host.postconf(header_checks=checks)
         if how == "unseen":
             host.milter.kill()
-        tag = queue_unmarked(host)
-        if how != "unseen":
-            wait_for(lambda: scene.receiver.posts_of(sent(host, peer)), "new mail to be signed")
+        tag = queue_unmarked(host, headers=future)
+        if how == "record lost":
+            wait_for_border(host, despite_backlog=True)
             host.milter.kill()
-        if how == "state lost":
-            (host.state_dir / RECORD).unlink()
-        host.milter.start()
-        if how == "released":
-            host.tool("postsuper", "-H", "ALL")
-            host.tool("postqueue", "-f")
-        else:
+            record_file(host).unlink()
+        if not host.milter.running:
+            host.milter.start()
+        wait_for_border(host, despite_backlog=True)
+        assert is_signed(scene, f"carol@{peer}")
+        if how in ("requeued", "filtered"):
             host.requeue("ALL", "hold")
+        else:
+            release(host)
         assert scene.ways(tag) == {f"bob@{peer}": FALLBACK}
 
 
-def test_a_long_queue_is_not_listed_again_for_each_message(scene, host, peer):
-    def way():
-        tag = host.send(f"carol@{peer}", by="sendmail")
-        wait_for(lambda: scene.receiver.posts_of(tag) or scene.mx.mail(tag))
-        return TRANSPORT if scene.receiver.posts_of(tag) else FALLBACK
-
-    with scene.changed():
-        queue_unmarked(host)
-        wait_for(lambda: scene.receiver.posts_of(sent(host, peer)), "new mail to be signed")
-        [old] = (host.queue_dir / "hold").iterdir()
-        foreign = old.read_bytes().replace(b"alice@a.test", b"other@z.test")
-        for copy in (old.with_name(f"ABCDE{number:05}") for number in range(10_000)):
-            copy.write_bytes(foreign)
-            shutil.chown(copy, "postfix")
-            copy.chmod(0o700)
-        ways = [way(), way()]
-        host.tool("postsuper", "-d", "ALL", "hold")
-    assert ways == [TRANSPORT, FALLBACK]
+def test_old_mail_is_known_by_its_date_without_listing_the_queue(scene, host, peer):
+    with scene.changed(overrides=["showq/unix/queue_directory=/nonexistent"]):
+        tag = queue_unmarked(host)
+        host.wait_for_border()
+        assert is_signed(scene, f"bob@{peer}")
+        release(host)
+        assert scene.ways(tag) == {f"bob@{peer}": FALLBACK}
 
 
-def sent(host, peer):
-    """A user's message, once it has left the queue."""
-    tag = host.send(f"carol@{peer}", by="sendmail")
-    wait_for(lambda: [entry["queue_name"] for entry in host.queue()] == ["hold"])
-    return tag
+def test_setup_knows_undated_mail_that_an_alias_has_yet_to_send_on(scene, host, peer):
+    with scene.changed(header_checks=NO_RECEIVED, receive_override_options="no_address_mappings"):
+        host.milter.kill()
+        tag = queue_unmarked(host)
+        host.postconf(receive_override_options="")
+        set_up(host)
+        assert json.loads(record_file(host).read_text())["backlog"] == ["from <alice@a.test>"]
+        host.milter.start()
+        assert "from <alice@a.test> goes by SMTP" in host.cli("doctor", check=False).stdout
+        host.requeue("ALL", "hold")
+        assert scene.ways(tag) == {f"bob@{peer}": FALLBACK}
 
 
-def test_an_smtpd_from_before_the_rule_keeps_the_border_open(scene, host, peer, forwarded):
+def test_a_session_from_before_setup_is_not_signed(scene, host, peer, forwarded):
     with scene.changed(smtpd_data_restrictions=""), host.smtp(OUTSIDE) as old_session:
-        wait_until_the_gap_is_seen(host)
-        host.postconf(smtpd_data_restrictions="$idmx_border")
-        host.begin_reload()
-        host.wait_for_log("signing nothing", "still run with earlier settings")
+        host.milter.kill()
+        assert "1 open SMTP session" in host.cli("setup").stdout
+        host.milter.start()
+        assert f"have ended: {OUTSIDE}:" in host.cli("doctor", check=False).stdout
         old_session.sendmail(
             "alice@a.test", "fwd@a.test", compose("alice@a.test", tag := new_tag())
         )
@@ -297,31 +379,35 @@ def test_an_smtpd_from_before_the_rule_keeps_the_border_open(scene, host, peer, 
         assert forwarded() == TRANSPORT
 
 
-def test_a_rule_in_master_cf_counts_only_after_a_reload(scene, host, forwarded):
-    with scene.changed(overrides=["587/inet/smtpd_data_restrictions="]):
-        assert forwarded(by="sendmail") == FALLBACK
-        host.postconf("-PX", "587/inet/smtpd_data_restrictions")
-        assert forwarded(port=587, source=OUTSIDE) == FALLBACK
-        assert host.log_lines("signing nothing", "not been reloaded")
-
-
 def test_an_unrelated_edit_or_a_lost_record_does_not_stop_signing(scene, host, forwarded):
     with scene.changed():
         assert forwarded() == TRANSPORT
         host.postconf(smtpd_banner="$myhostname ESMTP")
-        (host.state_dir / RECORD).unlink(missing_ok=True)  # the milter may be writing it anew
+        record_file(host).unlink()
         assert forwarded() == TRANSPORT
         host.wait_for_border()
 
 
-def test_a_new_domain_is_signed_only_once_the_rule_covers_it(scene, host, forwarded):
-    key = host.config["signing"]["a.test"]
-    record = host.cli("key", "show").stdout.replace("a.test", "new.test")
-    host.publish_records(record)
-    with scene.changed(), scene.configured(signing={"new.test": key}):
-        assert forwarded(sender="x@new.test", source=OUTSIDE) == FALLBACK
-        assert "mail from new.test goes by SMTP" in host.cli("doctor", check=False).stdout
-        set_up(host)
+def test_queued_mail_outlives_a_chmod_and_the_loss_of_our_state(scene, host, peer):
+    with scene.changed(header_checks="regexp:{{/^Subject:/ HOLD}}"):
         host.wait_for_border()
-        assert forwarded(sender="x@new.test") == TRANSPORT
+        tag = host.send("fwd@a.test")
+        host.milter.kill()
+        (host.config_dir / "main.cf").chmod(0o644)
+        shutil.rmtree(host.state_dir / "outbound")
+        host.cli("setup")
+        host.milter.start()
+        host.cli("discover", peer)
+        scene.wait_for_route(peer)
+        release(host)
+        assert scene.ways(tag) == {f"bob@{peer}": TRANSPORT}
+
+
+def test_a_new_key_leaves_postfix_and_other_domains_alone(scene, host, forwarded):
+    before = host.postconf("-n")
+    with scene.configured(), host.smtp(OUTSIDE):
+        host.publish_records(host.cli("key", "new", "new.test").stdout)
+        assert forwarded() == TRANSPORT
+        wait_for(lambda: forwarded(sender="x@new.test") == TRANSPORT)
         assert forwarded(sender="x@new.test", source=OUTSIDE) == FALLBACK
+    assert host.postconf("-n") == before

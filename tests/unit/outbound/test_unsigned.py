@@ -1,13 +1,14 @@
 import pytest
 
-from idmx_milter.outbound.unsigned import MOST_DOMAINS, UnsignedLog, unsigned_domains
+from idmx_milter.outbound.notes import MOST_DOMAINS
+from idmx_milter.outbound.unsigned import unsigned_domains, unsigned_log
 
 
 def test_it_keeps_the_latest_domains_across_a_restart(tmp_path):
-    log = UnsignedLog(tmp_path)
+    log = unsigned_log(tmp_path)
     for number in range(MOST_DOMAINS + 5):
         log.note(f"d{number}.example", "no record")
-    UnsignedLog(tmp_path).forget(f"d{MOST_DOMAINS}.example")
+    unsigned_log(tmp_path).forget(f"d{MOST_DOMAINS}.example")
     kept = [row.domain for row in unsigned_domains(tmp_path)]
     assert (len(kept), kept[0], kept[-1]) == (MOST_DOMAINS - 1, "d204.example", "d5.example")
 
@@ -15,5 +16,5 @@ def test_it_keeps_the_latest_domains_across_a_restart(tmp_path):
 @pytest.mark.parametrize("damage", ["", "{", "[1]", '[["a b", 1e99, "x"]]', '[["a", 1e99, 1]]'])
 def test_a_damaged_file_is_started_afresh(tmp_path, damage):
     (tmp_path / "unsigned.json").write_text(damage)
-    UnsignedLog(tmp_path).note("a.example", "no record")
+    unsigned_log(tmp_path).note("a.example", "no record")
     assert [row.domain for row in unsigned_domains(tmp_path)] == ["a.example"]

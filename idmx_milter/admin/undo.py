@@ -14,6 +14,7 @@ from idmx_milter.config.model import Config
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.state import Delivery
 from idmx_milter.postfix import queue
+from idmx_milter.postfix.border.record import record_path
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.instance import Postfix, PostfixError, Reload
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
@@ -59,6 +60,7 @@ def undo(path: Path, dry_run: bool) -> None:
             editor.apply(postfix, halfway, unwired, None)
         _release(config, postfix)
         remove_leftovers(config, postfix)
+        record_path(postfix.settings()).unlink(missing_ok=True)  # mail is no longer marked
         print("\nIDMX is out of Postfix. Keys, pins and records are kept.")
         if config.inbound:
             print("Remove the _idmx SVCB records, or senders wait for hours before they use SMTP.")

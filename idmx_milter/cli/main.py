@@ -19,6 +19,7 @@ COMMANDS = {
     "doctor": "check everything, and say how to mend what is wrong",
     "status": "show routes, queued IDMX mail and counts",
     "send": "submit a test message, and tell what becomes of it",
+    "trace": "tell what became of recent mail, by address, queue ID or Message-ID",
     "discover": "look a domain up now, update its route, explain the decision",
     "key": "make, rotate and show signing keys",
     "probe": "check any IDMX receiver against the draft",

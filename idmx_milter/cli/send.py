@@ -11,6 +11,7 @@ from dataclasses import asdict
 
 from idmx_milter.admin.send.journey import Ending, Journey, Step
 from idmx_milter.admin.send.message import TrialMessage
+from idmx_milter.cli.arguments import whole_number
 from idmx_milter.config.load import load_config
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.text import sanitize
@@ -33,7 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             option, dest=name, type=_address, required=True, metavar="ADDRESS", help=meaning
         )
     parser.add_argument(
-        "--wait", type=_seconds, default=60, metavar="SECONDS", help="for a result; default: 60"
+        "--wait",
+        type=whole_number(_LONGEST_WAIT),
+        default=60,
+        metavar="SECONDS",
+        help="for a result; default: 60",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -43,12 +48,6 @@ def _address(text: str) -> Mailbox:
         return Mailbox.from_smtp(text.strip().removeprefix("<").removesuffix(">"))
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"'{sanitize(text, 80)}': {error}") from None
-
-
-def _seconds(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= _LONGEST_WAIT):
-        raise argparse.ArgumentTypeError(f"give a whole number from 1 to {_LONGEST_WAIT}")
-    return int(text)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from idmx_milter.admin.health import sending_health
+from idmx_milter.admin.trace.outlook import outlook
 from idmx_milter.cli import statistics
 from idmx_milter.cli.output import SHOWN, moment, section
 from idmx_milter.config.load import load_config
@@ -24,9 +25,9 @@ from idmx_milter.discovery import store
 from idmx_milter.inbound.counts import read_counts
 from idmx_milter.outbound import tallies
 from idmx_milter.outbound.delivery import schema
-from idmx_milter.outbound.delivery.state import Delivery, Recipient, State
+from idmx_milter.outbound.delivery.state import Delivery
 from idmx_milter.outbound.unsigned import unsigned_domains
-from idmx_milter.protocol.schedule import Schedule, Step, next_step
+from idmx_milter.protocol.schedule import Schedule
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.database import open_read_only
 
@@ -34,15 +35,6 @@ EXAMPLES = """\
   postfix-idmx status
   postfix-idmx status --json | jq '.held[].queue_id'
 """
-
-_STEPS = {Step.ATTEMPT: "retry", Step.FALL_BACK: "fall back to SMTP", Step.GIVE_UP: "bounce"}
-_AFTER = {
-    State.ACCEPTED: "tell Postfix it was delivered",
-    State.REJECTED: "bounce",
-    State.TO_SMTP: "hand over to SMTP",
-    State.HANDED_OVER: "tell Postfix it went by SMTP",
-    State.PENDING: "leave to Postfix",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,26 +88,15 @@ def _routes(connection: sqlite3.Connection, config: Config) -> list[dict[str, An
 def _held(delivery: Delivery, schedule: Schedule) -> Iterator[dict[str, Any]]:
     for name, recipient in delivery.recipients.items():
         if not recipient.finished:
-            step, due = _next(recipient, schedule, delivery.may_have_arrived(name))
+            ahead = outlook(delivery, name, schedule, time.time())
             yield {
                 "queue_id": delivery.queue_id or None,
                 "recipient": sanitize(name, 320) if not name.isprintable() else name,
                 "attempts": recipient.history.failures if recipient.history else 0,
                 "last_answer": f"{recipient.dsn} {recipient.text}",
-                "next_step": step,
-                "due": due,
+                "next_step": ahead.step,
+                "due": ahead.due,
             }
-
-
-def _next(recipient: Recipient, schedule: Schedule, in_doubt: bool) -> tuple[str, float | None]:
-    if recipient.state is not State.PENDING or not (history := recipient.history):
-        if recipient.pause and recipient.state is State.PENDING:
-            return "retry", recipient.due
-        return _AFTER[recipient.state], recipient.pause.until if recipient.pause else None
-    step = next_step(
-        history, schedule, max(history.due, time.time()), early=False, in_doubt=in_doubt
-    )
-    return _STEPS[step], recipient.due
 
 
 def _describe(report: dict[str, Any], unread: int) -> Iterator[str]:

@@ -3,17 +3,23 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-from idmx_milter.admin.send.log import LoggedEnd, LogTrail
 from idmx_milter.admin.send.message import TrialMessage
-from idmx_milter.admin.send.queue import AT_REST, QueueTrail
+from idmx_milter.admin.send.queue import QueueTrail
+from idmx_milter.admin.trace.events import Kind
+from idmx_milter.admin.trace.log import UnreadableLog
+from idmx_milter.admin.trace.query import Query
+from idmx_milter.admin.trace.search import find_timelines
+from idmx_milter.admin.trace.source import open_log
+from idmx_milter.admin.trace.timeline import Result, Timeline
+from idmx_milter.admin.trace.waits import AT_REST, find_queue_file
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.control import ask_daemon
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.state import Delivery, Recipient, State
-from idmx_milter.postfix.queue import Queued, can_list
+from idmx_milter.postfix.queue import can_list
 from idmx_milter.postfix.settings.instance import Postfix, PostfixError
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.database import open_read_only
@@ -21,11 +27,14 @@ from idmx_milter.runtime.errors import OperatorError
 
 _PAUSE = 0.1
 # One listing can miss mail that changes queues, and the ledger and the log are written late.
-_GONE_AFTER = 1
+_SETTLED_AFTER = 1
+_MOST_TIMELINES = 10
+_TIME_ZONES = 86_400  # a line in maillog_file has the time zone of the process that wrote it
 _NOT_BROUGHT = (
     "Postfix did not give it to the IDMX transport. It remembers an address's old route for"
     " 30 seconds; if that is not the cause, run 'postfix-idmx doctor'"
 )
+_STATUSES = {Kind.DELIVERED: "sent", Kind.REFUSED: "bounced"}
 
 Outcome = Literal["delivered", "refused", "deferred", "partial", "unknown"]
 
@@ -46,8 +55,15 @@ class Member:
     over_idmx: bool
 
     @classmethod
-    def of(cls, end: LoggedEnd) -> "Member":
-        return cls(end.address, "delivered" if end.sent else "refused", end.text, end.over_idmx)
+    def of(cls, result: Result) -> "Member":
+        event = result.event
+        if not result.is_final:
+            answer = event.text if event.kind is Kind.DEFERRED else _on_hold(result.copy.queue_id)
+            return cls(result.address, "deferred", sanitize(answer, 600), event.over_idmx)
+        status = _STATUSES.get(event.kind, event.kind)
+        answer = f"{status}, relay {event.peer}: {event.text}" if event.peer else event.text
+        outcome: Outcome = "delivered" if event.kind is Kind.DELIVERED else "refused"
+        return cls(result.address, outcome, sanitize(answer, 600), event.over_idmx)
 
 
 @dataclass(frozen=True)
@@ -64,7 +80,6 @@ class Journey:
         self._config, self._message, self._tell = config, message, tell
         self._postfix = Postfix(config.postfix_dir)
         self._settings = self._postfix.settings()
-        self._log = LogTrail(message, self._settings)
         self._queue = QueueTrail(message, self._postfix)
         self._began = self._last_step_at = time.time()
         self._told: set[str] = set()
@@ -80,19 +95,15 @@ class Journey:
         self._step(
             f"Submitted with sendmail, as <{self._message.tag}@{self._message.sender.domain}>"
         )
-        deadline, gone_since = time.monotonic() + patience, None
+        deadline = time.monotonic() + patience
         while (looked_at := time.monotonic()) < deadline:
-            self._log.read()
-            for queue_id in (known_ids := self._log.queue_ids()):
+            timeline = self._timeline()
+            for queue_id in timeline.queue_ids if timeline else ():
                 self._queued_as(queue_id)
-            copies = self._queue.copies(known_ids) if can_list(self._settings) else []
-            if ending := self._from_ledger() or self._from_queue(copies):
-                return ending
-            if copies:
-                gone_since = None
-            elif gone_since is None:
-                gone_since = time.monotonic()
-            elif looked_at - gone_since > _GONE_AFTER and (ending := self._from_log(gone_since)):
+            ending = self._from_ledger() or (
+                self._from_log(timeline) if timeline else self._from_queue()
+            )
+            if ending:
                 return ending
             time.sleep(max(_PAUSE, time.monotonic() - looked_at))  # a long queue is listed rarely
         text = f"there was no result within {patience:g} s; 'mailq' and the mail log tell more"
@@ -148,54 +159,59 @@ class Journey:
             return self._ending("deferred", said, over_idmx=True, at=at)
         return None
 
-    def _from_queue(self, copies: list[Queued]) -> Ending | None:
-        for copy in copies:
+    def _timeline(self) -> Timeline | None:
+        query = Query(self._message.message_id.strip("<>"))
+        file = self._settings["maillog_file"]
+        try:
+            with open_log(file, self._began - (_TIME_ZONES if file else 1)) as log:
+                timelines, _ = find_timelines(log, query, _MOST_TIMELINES)
+        except UnreadableLog:
+            return None
+        return timelines[0] if timelines else None  # any other is a copy that has come back
+
+    def _from_log(self, timeline: Timeline) -> Ending | None:
+        files = (
+            find_queue_file(self._settings, c.queue_id) for c in timeline.copies if not c.has_end
+        )
+        results = timeline.results(timeline.members_of(str(self._message.recipient)))
+        resting = bool(results) and all(file and file.queue in AT_REST for file in files)
+        if not (at := self._settled_at(resting)):
+            return None
+        members = tuple(map(Member.of, results))
+        if any(each.address and not self._message.is_for(each.address) for each in members):
+            return self._alias_ending(members, at)
+        end = members[0]
+        if end.outcome == "delivered" and not (self._reason_for_smtp or self._in_ledger):
+            self._reason_for_smtp = _NOT_BROUGHT
+        return self._ending(end.outcome, end.answer, end.over_idmx, at)
+
+    def _from_queue(self) -> Ending | None:
+        """For want of a log."""
+        if not can_list(self._settings):
+            return None
+        for copy in (copies := self._queue.copies()):
             if copy.queue in AT_REST:
                 self._queued_as(copy.queue_id)
             if copy.queue == "hold":
-                return self._ending("deferred", f"Postfix has put {copy.queue_id} on hold")
+                return self._ending("deferred", _on_hold(copy.queue_id))
             for address, reason in copy.recipients if copy.queue == "deferred" else ():
                 if self._message.is_for(address):
                     return self._ending("deferred", reason)
-        if any(copy.queue != "deferred" for copy in copies):
-            return None
-        self._log.read()
-        members = self._log.members()
-        waiting = {
-            a.lower(): why for c in copies for a, why in c.recipients if a.lower() in members
-        }
-        if not waiting:
-            return None
-        self._resting_since = self._resting_since or time.monotonic()
-        if time.monotonic() - self._resting_since < _GONE_AFTER:
-            return None  # the log may not yet tell of the other members
-        ended = [Member.of(end) for end in self._log.ends() if end.address not in waiting]
-        return self._alias_ending(
-            ended + [Member(a, "deferred", waiting[a], False) for a in waiting]
-        )
-
-    def _from_log(self, gone_since: float) -> Ending | None:
-        at = time.time() - (time.monotonic() - gone_since)
-        ends = self._log.ends()
-        if any(end.address and not self._message.is_for(end.address) for end in ends):
-            return self._alias_ending(list(map(Member.of, ends)), at)
-        if ends:
-            end = next((end for end in ends if not end.sent), ends[-1])
-            if end.over_idmx:
-                return self._ending("delivered" if end.sent else "refused", end.text, True, at)
-            if not (self._reason_for_smtp or self._in_ledger):
-                self._reason_for_smtp = _NOT_BROUGHT if end.sent else None
-            return self._ending("delivered" if end.sent else "refused", end.text, at=at)
-        if self._in_ledger and not self._reason_for_smtp:
-            return None  # the milter's request is under way
-        if self._log.queue_ids() or not can_list(self._settings):
+        under_way = self._in_ledger and not self._reason_for_smtp
+        if not (at := self._settled_at(not copies and not under_way)):
             return None
         text = "it has left the queue, and only the mail log, which cannot be read here, knows how"
         return self._ending("unknown", text, at=at)
 
-    def _alias_ending(self, found: list[Member], at: float | None = None) -> Ending:
+    def _settled_at(self, resting: bool) -> float | None:
+        """When the message came to rest, once it has stayed so for long enough."""
+        self._resting_since = (self._resting_since or time.time()) if resting else None
+        if self._resting_since and time.time() - self._resting_since > _SETTLED_AFTER:
+            return self._resting_since
+        return None
+
+    def _alias_ending(self, members: tuple[Member, ...], at: float) -> Ending:
         """The route that was looked up is the alias's, and says nothing of its members."""
-        members = tuple(replace(each, answer=sanitize(each.answer, 600)) for each in found)
         for each in members:
             how = " over IDMX" if each.over_idmx else ""
             self._step(f"{each.outcome.capitalize()}{how}: {each.address}: {each.answer}", at)
@@ -222,3 +238,7 @@ class Journey:
             self._told.add(text)
             self._last_step_at = max(self._last_step_at, at or time.time())
             self._tell(Step(round(self._last_step_at - self._began, 2), sanitize(text, 700)))
+
+
+def _on_hold(queue_id: str) -> str:
+    return f"Postfix has put {queue_id} on hold"

@@ -5,6 +5,7 @@ import subprocess
 from dataclasses import dataclass, field
 from email.utils import formatdate
 
+from idmx_milter.admin.trace.addresses import folded
 from idmx_milter.outbound.message.tag import subject_for
 from idmx_milter.postfix.settings.instance import Postfix, PostfixError, find_tool
 from idmx_milter.protocol.mailbox import Mailbox
@@ -41,7 +42,7 @@ class TrialMessage:
             raise PostfixError(f"Postfix did not take the message: {said}")
 
     def is_for(self, address: str) -> bool:
-        return address.lower() in (self.recipient.written.lower(), str(self.recipient).lower())
+        return folded(address) == folded(str(self.recipient))
 
     def _text(self) -> str:
         return (

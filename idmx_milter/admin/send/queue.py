@@ -1,13 +1,11 @@
-"""Finds the test message in Postfix's queue."""
+"""Finds the test message in Postfix's queue, where no log tells its queue ID."""
 
 import time
-from collections.abc import Collection
 
 from idmx_milter.admin.send.message import TrialMessage
+from idmx_milter.admin.trace.waits import AT_REST
 from idmx_milter.postfix.queue import Queued, list_queue
 from idmx_milter.postfix.settings.instance import Postfix, PostfixError
-
-AT_REST = ("deferred", "hold")
 
 
 class QueueTrail:
@@ -19,13 +17,9 @@ class QueueTrail:
         self._since = int(time.time()) - 1
         self._has_tag: dict[str, bool] = {}
 
-    def copies(self, known_ids: Collection[str]) -> list[Queued]:
+    def copies(self) -> list[Queued]:
         """One that is on the move may be another message to the same recipient."""
-        return [
-            queued
-            for queued in list_queue(self._postfix)
-            if queued.queue_id in known_ids or self._may_be_ours(queued)
-        ]
+        return list(filter(self._may_be_ours, list_queue(self._postfix)))
 
     def _may_be_ours(self, queued: Queued) -> bool:
         if queued.arrived < self._since or not queued.sender:  # a bounce quotes the subject

@@ -26,6 +26,7 @@ from idmx_milter.inbound.counts import read_counts
 from idmx_milter.outbound import tallies
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.state import Delivery
+from idmx_milter.outbound.notes import REHEARSAL_FILE, read_notes
 from idmx_milter.outbound.unsigned import unsigned_domains
 from idmx_milter.protocol.schedule import Schedule
 from idmx_milter.protocol.text import sanitize
@@ -54,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         tally = tallies.read(connection)
     report |= sending_health(config) | statistics.of_sending(tally)
     report["unsigned"] = [asdict(row) for row in unsigned_domains(config.outbound_dir)]
+    rehearsal = read_notes(config.outbound_dir / REHEARSAL_FILE)
+    report["would_fail"] = [asdict(note) for note in rehearsal if report["mode"] == "observe"]
     if config.inbound:
         report["inbound"] = statistics.of_receiving(read_counts(config.inbound_dir))
     if arguments.json:
@@ -126,7 +129,13 @@ def _describe(report: dict[str, Any], unread: int) -> Iterator[str]:
     ]
     heads = ["QUEUE ID", "RECIPIENT", "TRIES", "NEXT STEP", "LAST ANSWER"]
     yield from section("Queued for IDMX", heads, held, unread)
-    if unsigned := [[r["domain"], moment(r["seen_at"]), r["reason"]] for r in report["unsigned"]]:
-        title = "Sender domains without a published key, in the last 7 days"
-        yield from section(title, ["DOMAIN", "SEEN", "WHY"], unsigned)
+    yield from _notes(
+        "Sender domains without a published key, in the last 7 days", report["unsigned"]
+    )
     yield from statistics.describe_sending(report)
+    yield from _notes("Would have failed over IDMX", report["would_fail"])
+
+
+def _notes(title: str, notes: list[dict[str, Any]]) -> Iterator[str]:
+    if rows := [[note["domain"], moment(note["seen_at"]), note["reason"]] for note in notes]:
+        yield from section(title, ["DOMAIN", "SEEN", "WHY"], rows)

@@ -37,7 +37,7 @@ _OUR_ITEMS = (border_rule.RULE, forged_results.SPARING, names.ROUTES_HOOK, *name
 _OUR_PARAMETER = re.compile(
     rf"idmx(-smtp\S*)?_{_PER_TRANSPORT}|idmx_(milter|routes|border|domains|(partial_)?rewrites"
     "|header_checks|nested_checks|no_header_body_checks|forged_results|results_secret"
-    "|milter_maps|result_keeper|forgery_milter(_if_needed)?)"
+    "|milter_maps|result_keeper)"
 )
 _EARLIER_TABLE = re.compile("unix:idmx/policy:|lmdb:idmx/restart")  # of releases up to 0.2.0
 # Postfix refuses to deliver if one of these is below message_size_limit.

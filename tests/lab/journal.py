@@ -24,7 +24,7 @@ def replace_logs(lab):
     bind(machine_id, "/etc/machine-id")
 
 
-def start_journal(lab):
+def start_journal(lab, *wrapper):
     """From then on it takes what is sent to /dev/log."""
     replace_logs(lab)
     _replace_devices(lab.directory / "dev")
@@ -32,7 +32,9 @@ def start_journal(lab):
     Path("/run/systemd/journald.conf.d/lab.conf").write_text(_SETTINGS)
     Path("/run/systemd/journal").mkdir()
     Path("/run/systemd/journal/flushed").touch()  # or it would write to /run/log
-    journald = Process(["/lib/systemd/systemd-journald"], lab.directory / "journald.output")
+    journald = Process(
+        [*wrapper, "/lib/systemd/systemd-journald"], lab.directory / "journald.output"
+    )
     journald.launch()
     lab.on_exit(journald.stop)
     journald.wait_until(Path("/dev/log").exists)

@@ -18,7 +18,8 @@ _TIME = re.compile(
     r"(?:(?P<rfc3339>\d{4}-\d\d-\d\dT\S+)"
     rf"|(?P<month>{'|'.join(_MONTHS)}) +(?P<day>\d\d?) (?P<clock>\d\d:\d\d:\d\d)\S*) "
 )
-_LINE = re.compile(rf"{_TIME.pattern}\S+ (?P<program>[^\s\[]+)\[\d+\]: (?P<text>.*)")
+_HOST = r"\S+ (?:mail\.\w+ )?"  # BusyBox adds the priority
+_LINE = re.compile(rf"{_TIME.pattern}{_HOST}(?P<program>[^\s\[]+)\[\d+\]: (?P<text>.*)")
 _FIRST_TIME = re.compile(f"(?m)^{_TIME.pattern}")
 _DAY = 86_400
 

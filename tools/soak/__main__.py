@@ -20,11 +20,12 @@ def parse_arguments():
     parser.add_argument("--messages", type=int, default=20_000, help="how many to send")
     parser.add_argument("--seed", type=int, default=1, help="of the messages and the faults")
     parser.add_argument("--rate", type=int, default=80, help="messages a second, at most")
+    parser.add_argument("--blackout", type=int, default=180, help="seconds without our daemons")
     parser.add_argument("--logs", type=Path, default="build/soak", help="where to keep the logs")
-    parser.add_argument("--no-damage", action="store_true", help="leave the files alone")
+    parser.add_argument("--no-damage", action="store_true", help="harm no file; no blackout")
     arguments = parser.parse_args()
-    if arguments.messages < 1 or arguments.rate < 1:
-        parser.error("--messages and --rate must be above zero")
+    if min(arguments.messages, arguments.rate, arguments.blackout) < 1:
+        parser.error("--messages, --rate and --blackout must be above zero")
     return arguments
 
 
@@ -49,7 +50,14 @@ def main():
     print(f"{arguments.messages:,} messages, seed {arguments.seed}", flush=True)
     with Lab() as lab:
         without = faults.DAMAGE if arguments.no_damage else ()
-        soak = Soak(lab, arguments.messages, arguments.seed, arguments.rate, without=without)
+        soak = Soak(
+            lab,
+            arguments.messages,
+            arguments.seed,
+            arguments.rate,
+            arguments.blackout,
+            without=without,
+        )
         accounts = Accounts()
         try:
             soak.run()

@@ -69,7 +69,7 @@ def _problem(message, recipient, copies, fate):
     if fate == LOST:
         return f"lost; the submitter got {message.answers}"
     if message.kind == FORGED and any(copy.key for copy in copies):
-        return f"signed, although a stranger sent it as {message.sender}"
+        return f"signed, although a stranger sent it as <{message.sender}>"
     if (
         message.refused
         and copies

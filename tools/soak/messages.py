@@ -14,7 +14,26 @@ _LARGEST_SIZES = {8_000: 900, 100_000: 85, 1_000_000: 14, 5_000_000: 1}
 _PAUSES = (2, 12, 65)
 _BY_SENDMAIL = 0.05
 AUTHOR = f"alice@{SENDER}"
-_FORGED_SENDERS = (AUTHOR, AUTHOR, AUTHOR.upper(), f'"alice"@{SENDER}.', "alice")
+_FORWARDERS = (
+    "SRS0=abcd=ZZ=far.test=eve",
+    "srs1+x",
+    "list-bounces",
+    "owner-list",
+    "list+bounces-7",
+)
+_FORGED_SENDERS = (
+    *(AUTHOR, AUTHOR, AUTHOR.upper(), f'"alice"@{SENDER}.', "alice", "", "", "list-owner"),
+    *(f"{local_part}@{SENDER}" for local_part in _FORWARDERS),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One try by the client."""
+
+    answer: str
+    began: float = 0
+    ended: float = 0
 
 
 @dataclass
@@ -29,10 +48,14 @@ class Message:
     copies_old_mail: bool = False
     twin: "Message | None" = None  # sent straight after it, with the same content
     # Filled in as it is sent:
-    answers: list[str] = field(default_factory=list)  # what each try was told
+    attempts: list[Attempt] = field(default_factory=list)
     refused: bool = False
     digest: bytes = b""  # of the body
     copied: str | None = None  # what sort of old message, if one was at hand
+
+    @property
+    def answers(self):
+        return [attempt.answer for attempt in self.attempts]
 
     @property
     def body(self):

@@ -1,55 +1,101 @@
 """One soak, from the first message to the report."""
 
+import contextlib
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from tools.soak import upkeep
+from tests.lab import wait_for
+from tools.soak import bystanders, faults, upkeep
 from tools.soak.accounts import LOST, settle, stood_aside
 from tools.soak.evidence import read_copies
-from tools.soak.faults import DAMAGE, KILLS, SENDING_POSTFIX, Faults
+from tools.soak.logs import whole
 from tools.soak.messages import plan_messages
 from tools.soak.scene import Scene
 from tools.soak.traffic import Traffic
 from tools.soak.windows import Witnesses
 
+_TO_US = (*faults.KILLS, *faults.DAMAGE)
+# They defer SMTP too, for minutes, and would hide whether mail flows without us.
+_HINDER_SMTP = (faults.DNS, faults.SLOW_DNS, faults.RECEIVING_POSTFIX, faults.SENDING_POSTFIX)
+
 
 class Soak:
-    def __init__(self, lab, count, seed, rate, time_scale=1, without=()):
+    """Its stretches are given in percent of the messages."""
+
+    def __init__(self, lab, count, seed, rate, blackout, time_scale=1, without=()):
         self.scene = Scene(lab, time_scale)
         self.messages = plan_messages(seed, count, time_scale)
-        self.faults = Faults(self.scene, seed, time_scale)
+        self.faults = faults.Faults(self.scene, seed, time_scale)
         self.usage = []
-        self._traffic = Traffic(self.scene, seed, rate)
-        self._rate = rate
+        self.due_without_us, self._back_at = [], 0
+        self._traffic = Traffic(self.scene, seed)
+        self._rate, self._blackout = rate, blackout
         self._without = tuple(without)
-        self._kills_end, self._warm = count * 60 // 100, count * 75 // 100
 
     def run(self):
         """A daemon that is killed cannot grow, so the kills end and the same processes go on."""
-        self._send(0, self._kills_end, without=())
-        calmer = (*KILLS, *DAMAGE)
+        self._stretch(0, 40, without=())
+        blackout = None if faults.BLACKOUT in self._without else self._send_through_blackout
+        self._stretch(40, 60, (*_TO_US, *_HINDER_SMTP), blackout)
         for stretch in (
             # No restart, so that the longest pauses before DATA run their course.
-            partial(self._send, self._kills_end, self._warm, (*calmer, SENDING_POSTFIX)),
-            partial(self._send, self._warm, len(self.messages), calmer),
+            partial(self._stretch, 60, 75, (*_TO_US, faults.SENDING_POSTFIX)),
+            partial(self._stretch, 75, 100, _TO_US),
         ):
             self.usage.append(upkeep.usage_over(self.scene, stretch))
 
-    def _send(self, start, end, without):
-        began = time.monotonic()
-        with self.faults.striking((end - start) / self._rate, without + self._without):
-            self._traffic.send(self.messages[start:end])
+    def _stretch(self, start, end, without, send=None):
+        began, messages = time.monotonic(), _part(self.messages, start, end)
+        with self.faults.striking(len(messages) / self._rate, without + self._without):
+            (send or self._send)(messages)
         sent = time.monotonic()
         upkeep.drain(self.scene)
         took = f"sent in {sent - began:.0f} s, drained in {time.monotonic() - sent:.0f} s"
-        print(f"messages {start + 1:,} to {end:,}: {took}", file=sys.stderr)
+        print(f"{start} to {end} % of the messages: {took}", file=sys.stderr)
+
+    def _send(self, messages):
+        self._traffic.send(messages, self._rate)
+
+    def _send_through_blackout(self, messages):
+        """It begins and ends amid flowing mail, and Postfix is restarted in its middle."""
+        before, early, late, after = (_part(messages, at, at + 25) for at in range(0, 100, 25))
+        slow_rate = (len(early) + len(late)) / self._blackout
+        with ThreadPoolExecutor(1) as pool:
+            flowing = pool.submit(self._send, before)
+            time.sleep(len(before) / self._rate * 0.75)
+            with self.faults.lasting(faults.BLACKOUT):
+                gone_at = time.time()
+                self._traffic.send(early, slow_rate)
+                flowing.result()
+                with self.faults.lasting(faults.SENDING_POSTFIX):
+                    pass
+                self._traffic.send(late, slow_rate)
+                self.due_without_us = list(bystanders.sure_recipients(early + late, gone_at))
+                self._let_arrive({to for _, to in self.due_without_us})
+                self._back_at = time.time()
+                flowing = pool.submit(self._send, after)
+            flowing.result()
+
+    def _let_arrive(self, recipients):
+        def have_left(host):
+            waiting = (to["address"] for entry in host.queue() for to in entry["recipients"])
+            return recipients.isdisjoint(waiting)
+
+        for host in self.scene.lab.hosts:  # the sender first
+            with contextlib.suppress(AssertionError):  # the accounts name those that have not
+                wait_for(lambda h=host: have_left(h) and have_left(h), timeout=upkeep.STALLED_AFTER)
 
     def accounts(self):
-        copies = read_copies(self.scene)
-        accounts = settle(self.messages, copies, Witnesses.of(self.scene, self.faults.record))
-        accounts.problems += stood_aside(self.messages[self._kills_end :], copies)
+        copies, record = read_copies(self.scene), self.faults.record
+        accounts = settle(self.messages, copies, Witnesses.of(self.scene, record))
+        accounts.problems += bystanders.refused_clients(self.messages, record)
+        for host in self.scene.lab.hosts:
+            accounts.problems += bystanders.deferred_others(whole(host.maillog), record)
+        accounts.problems += bystanders.held_up(self.due_without_us, copies, self._back_at)
+        accounts.problems += stood_aside(_part(self.messages, 60, 100), copies)
         accounts.problems += [*upkeep.growth(*self.usage), *upkeep.leftovers(self.scene)]
         return accounts
 
@@ -62,6 +108,7 @@ class Soak:
         yield from counts("Messages", Counter(map(_describe, self.messages)))
         yield from counts("Recipients", Counter({LOST: 0, **accounts.fates}))
         yield f"Of these, {accounts.requeued:,} were requeued on the way."
+        yield f"{len(self.due_without_us):,} had to arrive while our daemons and files were gone."
         yield from counts("Duplicates", Counter(window for _, window, _ in accounts.duplicates))
         yield "\nDescriptors at rest and least memory, in the last two stretches:"
         before, after = self.usage
@@ -72,6 +119,10 @@ class Soak:
             )
         yield f"\nProblems: {len(accounts.problems):,}"
         yield from accounts.problems[:30]
+
+
+def _part(messages, start, end):
+    return messages[len(messages) * start // 100 : len(messages) * end // 100]
 
 
 def _describe(message):

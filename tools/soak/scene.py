@@ -14,7 +14,7 @@ STEADY, FLAPPING, REJECTING, LEGACY = (
 )
 IDMX_DOMAINS = (STEADY, FLAPPING, REJECTING)
 
-FALLBACK_WINDOW = 6
+FALLBACK_WINDOW = 14  # longer than the 10 s for which all routes outlast the milter
 REQUEST_TIMEOUT = 10
 SLOW_ANSWER = 6  # for a client that has paused; longer than the milter waits
 _ROUND_TRIP = 0.02  # so that a cut finds requests on their way
@@ -31,7 +31,8 @@ class Scene:
     def __init__(self, lab, time_scale=1):
         self.lab = lab
         self.resolver = Resolver(lab)
-        self.sender = self._sender(FALLBACK_WINDOW * time_scale)
+        self.fallback_window = FALLBACK_WINDOW * time_scale
+        self.sender = self._sender()
         self.legacy = lab.host(LEGACY, catch_all=True, main={"enable_long_queue_ids": "yes"})
         self.receiver = self._receiver(max(1, round(SLOW_ANSWER * time_scale)))
         self.steady_link = Proxy(lab, self.receiver.address, _ROUND_TRIP)
@@ -48,12 +49,13 @@ class Scene:
         """The path of a daemon's output."""
         return (self.receiver if name == "bridge" else self.sender).directory / f"{name}.output"
 
-    def _sender(self, fallback_window):
+    def _sender(self):
         testing = {
-            "fallback_window": f"{fallback_window:g}s",
+            "fallback_window": f"{self.fallback_window:g}s",
             "request_timeout": f"{REQUEST_TIMEOUT}s",
         }
         host = self.lab.host(SENDER, sends=True, config={"testing": testing}, start=False)
+        host.configure(testing={"milter_grace": None})
         aliases = host.table("aliases", f"/^(.+)=(.+)@{SENDER}$/ $1@$2", "regexp")
         host.postconf(virtual_alias_maps=aliases, virtual_alias_domains="")
         host.start()

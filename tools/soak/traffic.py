@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.lab import OUTSIDE, compose
-from tools.soak.messages import AUTHOR, FORGED
+from tools.soak.messages import AUTHOR, FORGED, Attempt
 from tools.soak.old_mail import OldMail
 from tools.soak.scene import forwarding_alias
 
@@ -18,13 +18,12 @@ _GIVE_UP = 180
 
 
 class Traffic:
-    def __init__(self, scene, seed, rate):
+    def __init__(self, scene, seed):
         self._host = scene.sender
         self._old_mail = OldMail(scene.receiver)
         self._seed = seed
-        self._rate = rate
 
-    def send(self, messages):
+    def send(self, messages, rate):
         """At the rate on average, so that faults meet flowing mail."""
         twins = {message.twin.number for message in messages if message.twin}
         firsts = [m for m in messages if m.number not in twins and not m.answers]
@@ -37,7 +36,7 @@ class Traffic:
                     pausing.append(aside.submit(self._send, message))
                 else:
                     self._send(message)
-                due = max(due, time.monotonic() - _CATCH_UP) + SUBMITTERS / self._rate
+                due = max(due, time.monotonic() - _CATCH_UP) + SUBMITTERS / rate
                 time.sleep(max(0, due - time.monotonic()))
 
         with ThreadPoolExecutor(_PAUSING_CLIENTS) as aside, ThreadPoolExecutor(SUBMITTERS) as pool:
@@ -64,10 +63,11 @@ class Traffic:
         old_hops = (b"\n" + head).count(b"\nReceived:")
         while time.monotonic() < deadline:
             mark = b"X-Submission: %d %d %d\n" % (message.number, len(message.answers), old_hops)
+            began = time.time()
             try:
                 self._try(message, b"".join([head, mark, b"\n", body]).replace(b"\n", b"\r\n"))
             except OSError as error:  # which includes smtplib's
-                message.answers.append(repr(error))
+                message.attempts.append(Attempt(repr(error), began, time.time()))
                 message.refused = (
                     isinstance(error, smtplib.SMTPDataError) and error.smtp_code >= 500
                 )
@@ -75,7 +75,7 @@ class Traffic:
                     return
                 time.sleep(0.2)
             else:
-                message.answers.append("250")
+                message.attempts.append(Attempt("250", began, time.time()))
                 return
         raise AssertionError(f"message {message.number} was never taken: {message.answers[-1]}")
 

@@ -8,7 +8,7 @@ from tools.soak import faults
 from tools.soak.evidence import BOUNCE
 from tools.soak.logs import moment, whole
 from tools.soak.messages import PAUSED
-from tools.soak.scene import LEGACY, SLOW_ANSWER
+from tools.soak.scene import FALLBACK_WINDOW, LEGACY, SLOW_ANSWER
 
 UNRECORDED = 'a kill between "queued" and our record'
 UNKNOWN_OUTCOME = "a fallback after an unknown outcome"
@@ -40,6 +40,7 @@ class Witnesses:
     deferred: set  # of recipient and key; the next request must have a new key
     handed_over: dict  # the reason that the transport gave, by recipient and new queue ID
     taken: dict = field(default_factory=dict)  # by queue ID, when the queue manager took it up
+    fallback_window: float = FALLBACK_WINDOW
 
     @classmethod
     def of(cls, scene, record):
@@ -56,12 +57,13 @@ class Witnesses:
             set(re.findall(deferred, bridge)),
             {(to, id_): why for to, id_, why in re.findall(handed_over, postfix)},
             taken,
+            scene.fallback_window,
         )
 
     def fault_near(self, kinds, at, until=None):
         for fault in self.faults:
             near = fault.ended >= at - _BEFORE and fault.began <= (until or at) + _AFTER
-            if near and fault.kind in kinds:
+            if near and fault.is_one_of(kinds):
                 return fault
         return None
 
@@ -79,15 +81,24 @@ class Witnesses:
     def ledger_lost(self, since, until):
         for fault in self.faults:
             meanwhile = fault.ended >= since - _BEFORE and fault.began <= until + _BEFORE
-            if meanwhile and fault.kind in (faults.LEDGER, faults.EMPTIED):
+            if meanwhile and fault.is_one_of((faults.LEDGER, faults.EMPTIED)):
                 return fault
         return None
 
-    def no_route(self, copy):
+    def no_route(self, copy, since):
         """The fault that left Postfix without our route when it took this copy from its queue."""
-        taken = [at for at in self.taken.get(copy.departure.id, ()) if at <= copy.arrival.at]
-        for fault in self.faults if taken else ():
-            if fault.kind == faults.POLICY and fault.began - 1 <= taken[-1] <= fault.mended:
+        times = [at for at in self.taken.get(copy.departure.id, ()) if at <= copy.arrival.at]
+        if not times:
+            return None
+        taken = times[-1]
+        for fault in self.faults:
+            relearning = _AFTER if fault.kind == faults.BLACKOUT else 0  # the routes are lost too
+            if not fault.overlaps(taken - relearning, taken + 1):
+                continue
+            if fault.is_one_of([faults.POLICY]):
+                return fault
+            too_long = taken + 1 >= fault.began + self.fallback_window
+            if fault.is_one_of([faults.MILTER]) and (too_long or self.ledger_lost(since, taken)):
                 return fault
         return None
 
@@ -192,7 +203,7 @@ def _not_routed(message, posted, relayed, witnesses):
         [faults.SENDING_POSTFIX], *_queueing(message, posted)
     )
     sign = f"posted as {posted.key} ({unheard}), and sent as {relayed.departure.id}"
-    return NO_ROUTE, sign, unheard and witnesses.no_route(relayed)
+    return NO_ROUTE, sign, unheard and witnesses.no_route(relayed, posted.arrival.at)
 
 
 def _unrecorded(handover, sign, witnesses):

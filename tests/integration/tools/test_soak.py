@@ -7,15 +7,21 @@ import pytest
 from tools.soak import upkeep
 from tools.soak.accounts import BOUNCED, LOST, REFUSED
 from tools.soak.evidence import SMTP
-from tools.soak.faults import DAMAGE, SLOW_DNS
+from tools.soak.faults import DISCOVERY, EMPTIED, LEDGER, MILTER_DEAD, SLOW_DNS
 from tools.soak.run import Soak
 
-LEFT_OUT = (*DAMAGE, SLOW_DNS)  # they take longer than this whole run
+LEFT_OUT = (
+    LEDGER,
+    DISCOVERY,
+    EMPTIED,
+    MILTER_DEAD,
+    SLOW_DNS,
+)  # they take longer than this whole run
 
 
 @pytest.fixture(scope="module")
 def soak(lab):
-    soak = Soak(lab, count=120, seed=1, rate=40, time_scale=0.2, without=LEFT_OUT)
+    soak = Soak(lab, count=120, seed=1, rate=40, blackout=1, time_scale=0.2, without=LEFT_OUT)
     soak.run()
     return soak
 
@@ -23,10 +29,11 @@ def soak(lab):
 @pytest.fixture
 def delivered(soak):
     """A file in the mailbox of the host without IDMX, which is its recipient's only copy."""
-    doubled = [to.encode() for to, _, _ in soak.accounts().duplicates]
+    special = [to.encode() for to, _, _ in soak.accounts().duplicates]
+    special += [to.encode() for _, to in soak.due_without_us]
     for file in (soak.scene.legacy.maildir / "box" / "new").iterdir():
         content = file.read_bytes()
-        if not any(to in content for to in doubled):
+        if not any(to in content for to in special):
             break
     yield file
     file.write_bytes(content)
@@ -49,6 +56,7 @@ def test_every_recipient_is_accounted_for(soak):
     assert any("IDMX" in fate for fate in accounts.fates)
     assert accounts.fates[BOUNCED] + accounts.fates[REFUSED]
     assert {fault.kind for fault in soak.faults.record} == set(soak.faults.kinds) - set(LEFT_OUT)
+    assert soak.due_without_us
     assert f"        0  {LOST}" in soak.report(accounts)
 
 

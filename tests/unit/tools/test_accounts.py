@@ -8,12 +8,12 @@ import pytest
 from tests.lab import Mail
 from tools.soak import evidence
 from tools.soak.accounts import settle, stood_aside
-from tools.soak.messages import FORGED, RESENT, Message, plan_messages
+from tools.soak.messages import FORGED, RESENT, Attempt, Message, plan_messages
 from tools.soak.old_mail import OldMessage
 from tools.soak.windows import Witnesses
 
 TO, BODY = "new0-0@steady.test", b"Hello.\n"
-SENT = Message(0, [TO], answers=["250"], digest=hashlib.sha256(BODY).digest())
+SENT = Message(0, [TO], attempts=[Attempt("250")], digest=hashlib.sha256(BODY).digest())
 
 
 def received(words, queue_id):
@@ -90,5 +90,6 @@ def test_the_plan_has_every_kind_of_message():
     assert [message.number for message in plan] == list(range(5000))
     assert any(message.pause > 60 for message in plan)
     assert {m.copies_old_mail for m in plan if m.kind == FORGED} == {True, False}
+    assert {"", "list-bounces@sender.test"} < {m.sender for m in plan if m.kind == FORGED}
     twins = [(m, m.twin) for m in plan if m.kind == RESENT and m.twin]
     assert {first.recipients == twin.recipients for first, twin in twins} == {True, False}

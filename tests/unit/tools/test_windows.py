@@ -6,7 +6,7 @@ import pytest
 
 from tools.soak import faults
 from tools.soak.evidence import BOUNCE, FALLBACK, MILTER, SMTP, Copy, Hop
-from tools.soak.messages import Message
+from tools.soak.messages import Attempt, Message
 from tools.soak.windows import (
     LEDGER_LOST,
     NO_ROUTE,
@@ -39,7 +39,9 @@ def window(first, second, kinds, at=100.5, recorded=("R2",), handed_over=EXPIRED
     witnesses = Witnesses(
         struck, set(recorded), {(TO, "deferred")}, handed_over, {"S1": [100, 108]}
     )
-    found = explain(Message(0, [TO], answers=[answer, "250"]), TO, first, second, witnesses)
+    found = explain(
+        Message(0, [TO], attempts=[Attempt(answer), Attempt("250")]), TO, first, second, witnesses
+    )
     return found and found[0]
 
 
@@ -114,6 +116,14 @@ def test_smtp_after_a_request_needs_doubt_and_no_policy_daemon_as_postfix_took_i
     assert window(*copies, [faults.CUT, down]) == NO_ROUTE
     assert window(*copies, [down]) is None
     assert window(*copies, [faults.CUT, fault_at(faults.POLICY, 100, 2)]) is None
+
+
+def test_a_dead_milter_excuses_smtp_only_after_the_window_or_without_its_ledger():
+    copies = POSTED, later(RELAYED)
+    briefly, long = (fault_at(faults.MILTER_DEAD, since, 30) for since in (100, 94))
+    assert window(*copies, [briefly]) is None
+    assert window(*copies, [briefly, fault_at(faults.EMPTIED, 105)]) == NO_ROUTE
+    assert window(*copies, [faults.CUT, long]) == NO_ROUTE
 
 
 def test_a_requeued_fallback_copy_is_judged_by_the_handover_that_doubled_it():

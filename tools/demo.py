@@ -1,6 +1,7 @@
 """`make demo`: real mail between three domains, with the real log lines and headers."""
 
 import re
+import shutil
 import smtplib
 import textwrap
 
@@ -43,6 +44,18 @@ def arrival(sender, receiver, tag, queue_id, by_idmx):
         show("in the mailbox", field)
 
 
+def remove_product(host):
+    """Postfix keeps our wiring, and is not even reloaded."""
+    for daemon in host.daemons:
+        daemon.kill()
+    directories = [host.state_dir, *host.queue_dir.glob("idmx*")]
+    for directory in directories:
+        shutil.rmtree(directory)
+    killed = ", ".join(daemon.command[-1] for daemon in host.daemons)
+    deleted = " and ".join(f"{path.relative_to(host.directory)}/" for path in directories)
+    show(host.domain, f"killed {killed}; deleted {deleted}")
+
+
 def main():
     print("Starting three Postfix servers, DNS and a CA in a private network ...")
     with Lab() as lab:
@@ -78,6 +91,13 @@ def main():
         a.configure(testing=QUICK)
         b.bridge.stop()
         arrival(a, b, *send(a, "dave@b.test"), by_idmx=False)
+
+        heading("6. With all of our daemons killed and their files deleted, mail goes by SMTP")
+        b.bridge.start()
+        for host in (a, b):
+            remove_product(host)
+        arrival(a, b, *send(a, "postmaster@b.test"), by_idmx=False)
+        arrival(b, a, *send(b, "bob@a.test"), by_idmx=False)
     print("\nThe lab is gone; nothing is left running.")
 
 

@@ -15,6 +15,8 @@ from idmx_milter.config.load import parse_config, signing_tables
 from idmx_milter.config.model import KeyFile, Signing
 from idmx_milter.config.table import setting_name
 
+_PREVIOUS = frozenset(["previous_selector", "previous_key"])
+
 
 def template() -> str:
     return files("idmx_milter").joinpath("config.example.toml").read_text()
@@ -35,6 +37,8 @@ def with_signing(text: str, tables: Iterable[Signing]) -> str:
         for name, table in signing_tables(document[section]):
             settings = wanted.pop(values.signing_name(name), {})
             spelled = {setting_name(key): key for key in table}
+            for dropped in _PREVIOUS.intersection(spelled).difference(settings) if settings else ():
+                del table[spelled[dropped]]
             table.update({spelled.get(key, key): value for key, value in settings.items()})
         text = tomlkit.dumps(document)
     added = [f'[{section}."{domain}"]\n{tomlkit.dumps(new)}' for domain, new in wanted.items()]

@@ -1,7 +1,8 @@
-"""Make, rotate and show the keys that sign for your domains.
+"""Make, rotate, revoke and show the keys that sign for your domains.
 
 new     makes each missing key; given a new DOMAIN, adds it to the configuration
 rotate  makes a second key, which signs only once DNS shows it
+revoke  stops signing with a key that has leaked, at once, and makes a new one
 show    prints the DNS records, and whether DNS has them
 
 As DOMAIN, '*' means the one key that signs for every domain that Postfix hosts.
@@ -38,6 +39,7 @@ from idmx_milter.runtime.errors import OperatorError
 EXAMPLES = """\
   postfix-idmx key new example.org
   postfix-idmx key rotate example.org
+  postfix-idmx key revoke example.org
   postfix-idmx key new '*'
   postfix-idmx key show
   postfix-idmx key show --json | jq '.keys[] | select(.published | not)'
@@ -53,7 +55,7 @@ It cannot see domains that are only in SQL or LDAP; ask 'postfix-idmx key show D
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=("new", "rotate", "show"))
+    parser.add_argument("action", choices=("new", "rotate", "revoke", "show"))
     parser.add_argument("domain", nargs="?", metavar="DOMAIN", help="default: all configured ones")
     parser.add_argument("--selector", metavar="NAME", help="for the new key; default: s1, s2, ...")
     parser.add_argument("--json", action="store_true", help="with show, print JSON")
@@ -72,6 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
         _new(path, domain, selector)
     elif arguments.action == "rotate":
         _rotate(load_config(path), domain, selector)
+    elif arguments.action == "revoke":
+        _revoke(load_config(path), domain, selector)
     else:
         _show(load_config(path), domain, arguments.json)
     return 0
@@ -186,11 +190,7 @@ def _print_records(config: Config, tables: list[Signing]) -> None:
 
 
 def _rotate(config: Config, domain: Domain | None, selector: str | None) -> None:
-    if domain and _uses_shared_key(config, domain):
-        raise OperatorError(
-            f'{domain} has no key of its own: [signing."*"] signs for it.'
-            " To replace that key, for all its domains, run: postfix-idmx key rotate '*'"
-        )
+    _require_own_key(config, domain, "rotate")
     chosen = _chosen(config, domain)
     _require_finished(config, [signing for signing in chosen if signing.previous])
     rotated = [Signing(_successor(signing, selector), signing.current) for signing in chosen]
@@ -203,6 +203,56 @@ def _rotate(config: Config, domain: Domain | None, selector: str | None) -> None
     is_shared = config.signing.wildcard in chosen
     print(_FINISHING_SHARED if is_shared else _FINISHING)
     _tell_milter(config)
+
+
+def _revoke(config: Config, domain: Domain | None, selector: str | None) -> None:
+    if not domain:
+        raise OperatorError("say which key to revoke: postfix-idmx key revoke DOMAIN")
+    _require_own_key(config, domain, "revoke")
+    [chosen], shared = _chosen(config, domain), config.signing.wildcard
+    # A domain's previous key may be the shared one, which is not that domain's to revoke.
+    spared = {key.path for key in shared.keys} if shared and shared != chosen else set()
+    leaked = {chosen.current.path, *({key.path for key in chosen.keys} - spared)}
+    affected = [s for s in config.signing.tables if leaked & {key.path for key in s.keys}]
+    replaced = [
+        Signing(
+            _successor(signing, selector) if signing.current.path in leaked else signing.current,
+            signing.previous if signing.previous and signing.previous.path not in leaked else None,
+        )
+        for signing in affected
+    ]
+    new = [
+        each for each, old in zip(replaced, affected, strict=True) if each.current != old.current
+    ]
+    for signing in new:
+        _require_unshared(config, signing.current.key_id)
+    for signing in new:
+        create_key(signing.current)
+    write_config(config.path, with_signing(read_config_text(config.path), replaced))
+    _tell_milter(config)
+    print("\n; Replace the old records in DNS with these, which revoke the key:")
+    domains = _domains_of(config, affected)
+    revoked = [key for name in domains.all for key in config.signing[name].keys]
+    for key in [*revoked, *(shared.keys if shared and domains.more else ())]:
+        if key.path in leaked:
+            print(_revocation(key.key_id))
+    _print_records(load_config(config.path), new)
+    print("\nMail goes by SMTP until DNS shows the new key.")
+
+
+def _revocation(key_id: KeyId) -> str:
+    data = 'IN TXT "v=IDMX1; k=ed25519; p="'  # signing §4.1
+    if key_id.domain == WILDCARD:
+        return f"; and for each other hosted domain: {key_id.selector}._idmxkey.DOMAIN. {data}"
+    return f"{key_id}. {data}"
+
+
+def _require_own_key(config: Config, domain: Domain | None, action: str) -> None:
+    if domain and _uses_shared_key(config, domain):
+        raise OperatorError(
+            f'{domain} has no key of its own: [signing."*"] signs for it.'
+            f" To replace that key, for all its domains, run: postfix-idmx key {action} '*'"
+        )
 
 
 def _require_finished(config: Config, rotating: list[Signing]) -> None:

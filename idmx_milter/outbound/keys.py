@@ -1,5 +1,6 @@
 """Signing keys on disk, and whether DNS shows them."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from idmx_milter.config.model import Config, KeyFile
 from idmx_milter.net import resolver
-from idmx_milter.protocol.key_record import KeyRecordError, select_key
+from idmx_milter.outbound import authority
+from idmx_milter.protocol.key_record import KeyRecordError, format_record, select_key
 from idmx_milter.protocol.signature import Signer
 from idmx_milter.runtime.errors import OperatorError
 
@@ -48,9 +50,37 @@ class Keyring:
                 self.signer(key_file)
 
 
-async def publication_fault(signer: Signer) -> tuple[str | None, float]:
+class PublishedKeys:
+    """The keys that DNS showed when it last answered, however long ago. One file for each."""
+
+    def __init__(self, config: Config) -> None:
+        self._directory = config.outbound_dir / "published"
+
+    def __contains__(self, signer: Signer) -> bool:
+        try:
+            return self._file(signer).read_bytes() == _record(signer)
+        except OSError:
+            return False
+
+    def note(self, signer: Signer, published: bool) -> None:
+        with contextlib.suppress(OSError):  # the next check tries again
+            if not published:
+                self._file(signer).unlink()
+            elif signer not in self:
+                self._directory.mkdir(exist_ok=True)
+                self._file(signer).write_bytes(_record(signer))
+
+    def _file(self, signer: Signer) -> Path:
+        return self._directory / str(signer.key_id)
+
+
+def _record(signer: Signer) -> bytes:
+    return format_record(signer.key.public_key()).encode()
+
+
+async def publication_fault(signer: Signer, afresh: bool = False) -> tuple[str | None, float]:
     """Why receivers would refuse this key, if they would, and the TTL. Raises DnsError."""
-    records, ttl = await resolver.query_txt(str(signer.key_id))
+    records, ttl = await (authority if afresh else resolver).query_txt(str(signer.key_id))
     try:
         published = select_key(records)
     except KeyRecordError as error:

@@ -1,18 +1,18 @@
 """Chooses the key that signs for a domain: one that receivers will find in DNS."""
 
 import logging
+from typing import Any
 
 from idmx_milter.config.model import Config
-from idmx_milter.discovery.cache import Cache
 from idmx_milter.net.resolver import DnsError
-from idmx_milter.outbound.keys import Keyring, publication_fault
+from idmx_milter.outbound.keys import Keyring, PublishedKeys, publication_fault
 from idmx_milter.outbound.unsigned import NO_KEY_FOR, no_key, unsigned_log
 from idmx_milter.postfix.routing import hosting
 from idmx_milter.postfix.settings.instance import PostfixError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import KeyId, format_record
+from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.protocol.signature import Signer
 from idmx_milter.runtime.caches import LookupCache, SingleFlight, TtlCache
 from idmx_milter.runtime.errors import OperatorError
@@ -23,7 +23,6 @@ _RECHECK_PUBLISHED = 300
 _RECHECK_MISSING = 60
 _RECHECK_AFTER_ERROR = 2
 _RECHECK_HOSTING = 5
-_LAST_SEEN_FOR = 86_400  # how long a published key is relied on while DNS is down
 
 
 class CannotSign(Exception):
@@ -37,9 +36,11 @@ def load_signers(config: Config) -> Keyring:
 
 
 class Signers:
-    def __init__(self, keyring: Keyring, cache: Cache, watcher: SnapshotWatcher) -> None:
+    def __init__(self, keyring: Keyring, *others: Any) -> None:
+        watcher: SnapshotWatcher = others[-1]  # until its caller has dropped the cache
         self._keyring = keyring
-        self._cache = cache
+        self._last_seen = PublishedKeys(keyring.config)
+        self._doubted: set[KeyId] = set()  # the resolver may hold an old record of these
         self._faults: TtlCache[KeyId, str] = TtlCache()  # empty for a published key
         self._checks: SingleFlight[KeyId, str] = SingleFlight()
         self._unsigned = unsigned_log(keyring.config.outbound_dir)
@@ -79,7 +80,8 @@ class Signers:
             raise CannotSign(f"we cannot tell whether Postfix hosts {domain}: {error}") from None
 
     def doubt(self, signer: Signer) -> None:
-        """After a receiver has refused the key, the next message checks it again."""
+        """After a receiver has refused the key, the next message checks it afresh."""
+        self._doubted.add(signer.key_id)
         self._faults.forget(signer.key_id)
 
     async def _fault(self, signer: Signer) -> str:
@@ -88,15 +90,21 @@ class Signers:
         return fault
 
     async def _check(self, signer: Signer) -> str:
-        seen = f"published {signer.key_id} {format_record(signer.key.public_key())}"
+        doubted = signer.key_id in self._doubted
         try:
-            fault, ttl = await publication_fault(signer)
+            fault, ttl = await publication_fault(signer, afresh=doubted)
         except DnsError as error:
-            fault = None if self._cache.get(seen) else f"our key record cannot be checked: {error}"
+            fault = (
+                None if signer in self._last_seen else f"our key record cannot be checked: {error}"
+            )
             lifetime: float = _RECHECK_MISSING if error.timed_out else _RECHECK_AFTER_ERROR
         else:
-            self._cache.set(seen, not fault, _LAST_SEEN_FOR)
+            self._last_seen.note(signer, published=not fault)
             lifetime = min(ttl, _RECHECK_MISSING if fault else _RECHECK_PUBLISHED)
+            if doubted and not fault:
+                self._doubted.discard(signer.key_id)
+        if not doubted and signer.key_id in self._doubted:
+            lifetime = 0  # a receiver has refused it meanwhile
         if fault:
             log.warning("not signing with %s: %s", signer.key_id, fault)
         self._faults.set(signer.key_id, fault or "", lifetime)

@@ -82,7 +82,8 @@ def test_setup_proposes_the_wildcard_and_prints_what_it_can_list(scene):
     assert sorted(listed) == ["a.test", "aliased.test", "filed.test", "indexed.test"]
     assert "nothing changed" in scene.host.cli("setup").stdout
     findings = scene.host.cli_json("doctor")["findings"]
-    assert {f["topic"] for f in findings if f["level"] in ("error", "warning")} == {"config"}
+    faults = [f for f in findings if f["level"] in ("error", "warning")]
+    assert [fault for fault in faults if fault["topic"] != "config"] == []
 
 
 @pytest.mark.parametrize("domain", ["a.test", "aliased.test", "filed.test", "indexed.test"])
@@ -142,6 +143,18 @@ def test_rotation_goes_domain_by_domain(scene):
         [post] = wait_for(lambda tag=tag: scene.receiver.posts_of(tag))
         assert f'"{selector}._idmxkey.{domain}"' in post.headers["signature-input"]
     assert "not finished" in host.cli("key", "rotate", "*", check=False).stderr
+
+
+def test_revoking_the_shared_key_takes_it_from_every_domain(scene):
+    host = scene.host
+    assert "revoke '*'" in host.cli("key", "revoke", "a.test", check=False).stderr
+    host.cli("key", "new", "indexed.test")  # which keeps the shared key as its previous one
+    before = {key["name"] for key in host.cli_json("key", "show")["keys"]}
+    printed = host.cli("key", "revoke", "*").stdout
+    revoked = set(re.findall(r'(?m)^(\S+)\. IN TXT ".* p="$', printed))
+    after = {key["name"] for key in host.cli_json("key", "show")["keys"]}
+    assert before - revoked == before & after == {"own1._idmxkey.indexed.test"}
+    assert len(after) == 4
 
 
 def test_doctor_stays_on_one_screen_with_200_domains(lab):

@@ -124,7 +124,7 @@ def test_a_table_that_smtpd_cannot_reach_stops_no_mail(scene, host):
         assert host.wait_for_mail(host.send("bob@a.test", source=OUTSIDE, sender="x@plain.test"))
 
 
-def test_what_postsrsd_forwards_is_ours_to_sign(scene, host, forwarded):
+def test_a_sender_that_srs_rewrites_is_ours_to_sign(scene, host, forwarded):
     (secret := host.directory / "srs.secret").write_text("a secret of the lab, long enough\n")
     command = ["postsrsd", "-4", "-l127.0.0.1", f"-s{secret}", "-da.test"]
     postsrsd = Process(command, host.directory / "postsrsd.output")

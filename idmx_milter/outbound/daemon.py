@@ -60,7 +60,7 @@ class _Sender:
     ) -> None:
         self._daemon, self._live, self._watcher, self._parts = daemon, live, watcher, parts
         self._queue_directory = watcher.snapshot.settings.queue_directory
-        self._signers = Signers(load_signers(live.current), parts.cache, watcher)
+        self._signers = Signers(load_signers(live.current), watcher)
         self._trust = Trust(live, watcher)
         self._engine = engine = Engine(
             live, watcher, parts, self._signers, self._trust, parts.feed.is_served

@@ -13,6 +13,7 @@ from idmx_milter.protocol import problems
 from idmx_milter.protocol.capabilities import CAPABILITIES_PATH, Capabilities, cache_lifetime
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.response import Response
+from idmx_milter.protocol.signature import MAX_CLOCK_SKEW
 from idmx_milter.runtime.caches import SingleFlight, TtlCache
 from idmx_milter.runtime.database import Database
 
@@ -37,7 +38,7 @@ class ClocksApart(Unusable):
     pass
 
 
-def clock_fault(response: Response, peer: Peer) -> str | None:
+def _clock_fault(response: Response, peer: Peer) -> str | None:
     offset = abs(response.clock_offset(time.time()))
     if offset > MAX_CLOCK_OFFSET:
         return f"the clocks of this host and {peer.host} are {offset:.0f} seconds apart"
@@ -83,6 +84,12 @@ class CapabilityStore:
         self._recent.forget(_key(domain, peer))
         self._cache.forget(_key(domain, peer))
 
+    async def drop_stale_pin(self, decision: Decision) -> bool:
+        """For an endpoint that refuses the domain's mail. True if DNS, too, says it has left."""
+        if has_left := bool(decision.announcement.absence) and not decision.announcement.dns_failed:
+            await self._pin(decision, 0)
+        return has_left
+
     async def _fetch(self, decision: Decision, peer: Peer) -> Capabilities:
         response = await self._https.request(peer, "GET", CAPABILITIES_PATH, self._timeout)
         lifetime = cache_lifetime(response.fields.get("cache-control", ""), response.age())
@@ -97,7 +104,7 @@ class CapabilityStore:
             except ValueError as error:
                 raise Unusable(f"the capabilities of {peer.host} are invalid: {error}") from None
             await self._pin(decision, found.discovery_pin_max_age)
-        if fault := clock_fault(response, peer):
+        if fault := _clock_fault(response, peer):
             log.warning("%s", fault)
             self.forget(decision.domain, peer)
             raise ClocksApart(fault)
@@ -108,6 +115,8 @@ class CapabilityStore:
 
     async def _pin(self, decision: Decision, max_age: int) -> None:
         """Discovery §3.1. The addresses go in as hints, so the pin works while DNS does not."""
+        if max_age and decision.announcement.pinned:
+            return  # §3.2: only a record in DNS renews it
         now, advertisement = time.time(), decision.announcement.advertisement
         endpoints = tuple(
             replace(
@@ -130,4 +139,6 @@ class CapabilityStore:
 
 
 def _key(domain: Domain, peer: Peer) -> str:
-    return f"capabilities {domain} {peer.authority}"
+    """Once our clock is set, only a new fetch can tell that our signatures will be on time."""
+    clock_setting = (time.time() - time.monotonic()) // (MAX_CLOCK_SKEW - MAX_CLOCK_OFFSET)
+    return f"capabilities {domain} {peer.authority} {clock_setting:.0f}"

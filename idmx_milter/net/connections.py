@@ -42,7 +42,7 @@ class Connection:
         return not self.requests and time.monotonic() - self.answered_at > _IDLE_AFTER
 
 
-class Connections:
+class ConnectionPair:
     def __init__(self, build: Callable[[Pings], Client]) -> None:
         self._build = build
         self._standing = Connection(build(_STANDING), is_standing=True)

@@ -1,6 +1,7 @@
 """The HTTP client: TLS 1.3 and HTTP/2 only, to an address that the caller has checked."""
 
 import asyncio
+import contextlib
 import functools
 import re
 import time
@@ -17,7 +18,7 @@ from pyreqwest.exceptions import DetailedPyreqwestError, PyreqwestError
 from pyreqwest.response import Response as RawResponse
 
 from idmx_milter import __version__
-from idmx_milter.net.connections import Connections, Pings
+from idmx_milter.net.connections import ConnectionPair, Pings
 from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.errors import OperatorError
@@ -71,7 +72,7 @@ class Https:
     def trust(self, ca_file: Path | None) -> None:
         """Its roots count besides the system's, for the requests from now on."""
         self._roots = _read_roots(ca_file) if ca_file else []
-        self._peers: OrderedDict[tuple[Peer, tuple[str, ...]], Connections] = OrderedDict()
+        self._peers: OrderedDict[tuple[Peer, tuple[str, ...]], ConnectionPair] = OrderedDict()
 
     async def request(
         self,
@@ -100,7 +101,7 @@ class Https:
                 builder = builder.body_stream(body)
             async with asyncio.timeout(timeout), builder.build_streamed() as raw:
                 connection.answered_at = time.monotonic()
-                response = Response(raw.status, dict(raw.headers.items()), b"")
+                response = Response(raw.status, _read_fields(raw), b"")
                 return Response(response.status, response.fields, await _read_body(raw))
         except (PyreqwestError, TimeoutError) as error:
             if response:
@@ -119,10 +120,10 @@ class Https:
         while self._peers:
             await self._peers.popitem()[1].close()
 
-    def _connections(self, peer: Peer) -> Connections:
+    def _connections(self, peer: Peer) -> ConnectionPair:
         key = (peer, self.sources)
         if key not in self._peers:
-            self._peers[key] = Connections(functools.partial(self._build, peer))
+            self._peers[key] = ConnectionPair(functools.partial(self._build, peer))
             if len(self._peers) > _MAX_PEERS:
                 self._peers.popitem(last=False)  # closes once its requests have ended
         self._peers.move_to_end(key)
@@ -162,6 +163,15 @@ def _read_roots(ca_file: Path) -> list[bytes]:
     except ValueError:
         raise OperatorError(f"outbound.ca_file: {ca_file} holds no PEM certificate") from None
     return [root.public_bytes(Encoding.DER) for root in roots]
+
+
+def _read_fields(raw: RawResponse) -> dict[str, str]:
+    """Leaves out those that are not ASCII, which none that we read may be."""
+    fields, headers = {}, raw.headers
+    for name in headers:
+        with contextlib.suppress(ValueError):
+            fields[name] = headers[name]
+    return fields
 
 
 async def _read_body(raw: RawResponse) -> bytes:

@@ -2,12 +2,11 @@
 
 import contextlib
 import sqlite3
-import time
 from collections.abc import Callable
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.discovery.parts import DiscoveryParts
-from idmx_milter.outbound.counts import Counts
+from idmx_milter.outbound.counts import HELD, Counts
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.dispatcher import Dispatcher
 from idmx_milter.outbound.delivery.fallback import Fallback
@@ -15,12 +14,13 @@ from idmx_milter.outbound.delivery.ledger import Ledger
 from idmx_milter.outbound.delivery.pacing import Pacing
 from idmx_milter.outbound.delivery.post import Poster
 from idmx_milter.outbound.delivery.runner import Runner
-from idmx_milter.outbound.delivery.situation import Situations
+from idmx_milter.outbound.delivery.smtp_reasons import SmtpReasons
+from idmx_milter.outbound.delivery.waker import Waker
 from idmx_milter.outbound.faults import LocalFaults
-from idmx_milter.outbound.queue_sync import QueueSync
-from idmx_milter.outbound.retries import RetryScheduler
+from idmx_milter.outbound.queue_survey import QueueSurvey
 from idmx_milter.outbound.signers import Signers
 from idmx_milter.outbound.trust import Trust
+from idmx_milter.postfix.queue import Postqueue
 from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.runtime.chores import Chores
 from idmx_milter.runtime.recovery import RecoveringDatabase
@@ -40,26 +40,26 @@ class Engine:
         self._database = RecoveringDatabase(schema.ledger_path(live.current), schema.MIGRATIONS)
         self.ledger = ledger = Ledger(self._database)
         self.counts = Counts(ledger.add_counts)
-        self.faults = LocalFaults([self._database, parts.database])
+        queue = Postqueue(watcher)
+        waker = Waker(queue, lambda: live.current.outbound.schedule, routes_are_served)
+        self.faults = LocalFaults([self._database, parts.database], waker)
         self.fallback = Fallback(watcher, parts.routing)
-        self.pacing = Pacing()
+        self.pacing = pacing = Pacing(waker)
+        reasons = SmtpReasons(live, watcher, parts.routing, parts.discovery, signers, trust)
+        poster = Poster(live, ledger, parts.https, parts.capabilities, pacing, signers, waker)
         runner = Runner(
-            ledger,
-            Situations(live, watcher, parts.routing, parts.discovery, signers, trust),
-            Poster(live, ledger, parts.https, parts.capabilities, self.pacing, signers),
-            self.fallback,
-            self.counts,
+            live, ledger, waker, reasons, poster, self.fallback, self.counts, self.faults
         )
         self.dispatcher = Dispatcher(runner, self.faults)
-        self._retries = RetryScheduler(live, ledger, self.pacing, watcher, routes_are_served)
-        self._queue_sync = QueueSync(live, ledger, watcher, self._retries, self.faults)
+        self._waker, self._survey = waker, QueueSurvey(live, ledger, waker, queue)
+        HELD.set_function(waker.alarms.__len__)
 
     def start_chores(self, chores: Chores) -> None:
-        chores.every(0.2, "retries", self._retries.wake_due)
-        chores.every(0.5, "reading the queue", self._queue_sync.survey)
+        """The first two sleep until they have work. The others share one wake-up."""
+        chores.every(0.1, "retries", self._waker.run)
+        chores.every(0.2, "saving results", self.ledger.flush_when_needed)
+        chores.every(1, "reading the queue", self._survey.run)
         chores.every(1, "the ledger", self._watch_ledger)
-        chores.every(0.2, "saving results", self.ledger.flush)
-        chores.every(0.1, "slow deliveries", self.dispatcher.release_overdue)
         chores.every(1, "the counts", self.counts.flush)
 
     async def close(self) -> None:
@@ -72,4 +72,4 @@ class Engine:
         generation = self._database.generation
         await self._database.watch()
         if self._database.generation != generation:
-            self.faults.last_at = time.time()  # queued mail has lost what would have woken it
+            self._survey.ledger_was_lost()

@@ -1,16 +1,25 @@
 """Postfix's queue, through postqueue(1)."""
 
+import asyncio
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from idmx_milter.postfix.settings.instance import Postfix, PostfixError
+from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
+from idmx_milter.postfix.settings.syntax import seconds
 from idmx_milter.postfix.settings.values import Settings
 
-# Words in the reason for a delay. The second is what a dead policy daemon leaves.
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Words in the reason for a delay. The second is what a failed lookup of a route leaves.
 AT_OUR_TRANSPORT = "[idmx/"
 LOOKUP_FAILED = "address resolver failure"
 _LISTING_TIMEOUT = 120
+_RETRIES_AT_ONCE = 3
 
 
 @dataclass(frozen=True)
@@ -58,3 +67,47 @@ def is_bound_for(postfix: Postfix, transport: str) -> bool:
         if f"\ncontent_filter: {transport}" in envelope:
             return True
     return False
+
+
+class Postqueue:
+    """For a daemon. What Postfix forbids it, it does not ask again until the settings change."""
+
+    def __init__(self, watcher: SnapshotWatcher) -> None:
+        self._watcher = watcher
+        self._forbidden_under: dict[str, PostfixSnapshot] = {}
+
+    @property
+    def longest_backoff(self) -> float:
+        return seconds(self._watcher.snapshot.settings["maximal_backoff_time"], "s")
+
+    async def read(self, digest: Callable[[Iterator[Queued]], T]) -> T | None:
+        """None if the queue cannot be listed. `digest` runs in a thread."""
+        now = await self._watcher.current()
+        if self._forbidden_under.get("list") is now or not can_list(now.settings):
+            return None
+        return await self._run("list", lambda: digest(list_queue(now.postfix)))
+
+    async def may_retry(self) -> bool:
+        """`postqueue -i` would send the mail that the operator has paused."""
+        now = await self._watcher.current()
+        return self._forbidden_under.get("retry") is not now and not now.deferred_transports
+
+    async def retry(self, queue_ids: Collection[str]) -> None:
+        def retry_each() -> None:
+            for queue_id in left:
+                retry_now(self._watcher.postfix, queue_id)
+
+        left = iter(list(queue_ids))
+        threads = range(min(len(queue_ids), _RETRIES_AT_ONCE))
+        await asyncio.gather(*(self._run("retry", retry_each) for _ in threads))
+
+    async def _run(self, action: str, work: Callable[[], T]) -> T | None:
+        asked_under = self._watcher.snapshot
+        try:
+            return await asyncio.to_thread(work)
+        except PostfixError as error:
+            if "is not allowed to" not in str(error):
+                raise
+            log.info("doing without: %s", error)
+            self._forbidden_under[action] = asked_under
+            return None

@@ -11,9 +11,6 @@ from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.results import Result, Status, parse_results
 from idmx_milter.protocol.text import sanitize
 
-# Without a problem document these come from a proxy, and by RFC 9110 they invite a retry.
-_RETRYABLE_BARE_STATUSES = {408, 421, 425, 429}
-
 
 class Kind(enum.StrEnum):
     ACCEPTED = "accepted"
@@ -50,14 +47,24 @@ def read_answer(
     response: Response, recipients: Sequence[Mailbox], host: str, now: float
 ) -> dict[Mailbox, Outcome]:
     """One outcome for each recipient of the POST that `host` answered."""
-    if response.status != 200:
-        return dict.fromkeys(recipients, _of_request(response, host, now))
     try:
-        results, fault = parse_results(response.body), "no result for this recipient"
+        results = parse_results(response.body) if 200 <= response.status < 300 else None
     except ValueError:
-        results, fault = {}, "no readable results"
-    unknown = Outcome(Kind.UNSETTLED, "4.5.0", f"{host} answered 200 with {fault}")
+        results = None
+    if results is None:
+        return dict.fromkeys(recipients, _of_request(response, host, now))
+    if response.status != 200:
+        results = {}
+    text = f"{host} answered {response.status} with no result for this recipient"
+    unknown = Outcome(Kind.UNSETTLED, "4.5.0", text)
     return {to: _of_result(results[to], host) if to in results else unknown for to in recipients}
+
+
+def took_nothing(response: Response) -> bool:
+    """Delivery §5.1. A proxy's 5xx or 2xx leaves open what the receiver behind it did."""
+    return 300 <= response.status < 500 or (
+        response.status >= 500 and bool(response.problem().known)
+    )
 
 
 def _of_result(result: Result, host: str) -> Outcome:
@@ -67,20 +74,18 @@ def _of_result(result: Result, host: str) -> Outcome:
 
 
 def _of_request(response: Response, host: str, now: float) -> Outcome:
+    """Only the receiver's own documents bounce mail or rule SMTP out; and any throttle."""
     problem, status = response.problem(), response.status
     known = problem.known
     if known is problems.UNSUPPORTED_VERSION and status == known.status:
         return not_idmx(f"{host} does not serve IDMX v1")
-    if status >= 500:
+    if status < 400 or not response.has_problem_document():
+        kind = Kind.UNSETTLED if status == 429 else Kind.UNREACHABLE
+        problem = Problem(detail="nothing in IDMX's terms; a proxy may have answered")
+    elif status >= 500:
         kind = Kind.UNREACHABLE if known in (None, problems.TEMPORARY_FAILURE) else Kind.UNSETTLED
-    elif (
-        status < 400
-        or (known and known.temporary)
-        or (not problem.uri and status in _RETRYABLE_BARE_STATUSES)
-    ):
-        kind = Kind.UNSETTLED
     else:
-        kind = Kind.REJECTED
+        kind = Kind.UNSETTLED if known and known.temporary else Kind.REJECTED
     return _explain(kind, f"{host} (HTTP {status})", problem, response.retry_after(now))
 
 

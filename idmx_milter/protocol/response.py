@@ -7,7 +7,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 
 from idmx_milter.protocol import documents
-from idmx_milter.protocol.problems import Problem
+from idmx_milter.protocol.problems import MEDIA_TYPE, TYPE_PREFIX, Problem
 
 LONGEST_WAIT = 2**31  # seconds; far past give-up, and small enough to store
 _SECONDS = re.compile(r"[0-9]{1,30}")
@@ -20,19 +20,31 @@ class Response:
     body: bytes  # empty if it broke off or was too long
 
     def problem(self) -> Problem:
+        return Problem.read(self._document())
+
+    def has_problem_document(self) -> bool:
+        """A proxy's error page is none, even in JSON."""
+        media_type = self.fields.get("content-type", "").partition(";")[0].strip().lower()
+        declared = media_type == MEDIA_TYPE and self._document() is not None
+        return declared or self.problem().uri.startswith(TYPE_PREFIX)
+
+    def _document(self) -> object:
         try:
-            return Problem.read(documents.decode_object(self.body))
+            return documents.decode_object(self.body)
         except ValueError:
-            return Problem()
+            return None
 
     def age(self) -> int:
         value = self.fields.get("age", "")
         return int(value) if _SECONDS.fullmatch(value) else 0
 
     def clock_offset(self, now: float) -> float:
-        """How far the peer's clock is ahead of ours; 0 if it does not say."""
+        """How far the peer's clock is ahead of ours; 0 if it does not say.
+
+        A cache may keep the origin's Date or write a new one, so Age only widens what is on time.
+        """
         date = parse_date(self.fields.get("date", ""))
-        return 0 if date is None else date + self.age() - now
+        return 0 if date is None else max(date - now, min(0, date + self.age() - now))
 
     def retry_after(self, now: float) -> float:
         """Seconds to wait (§10.2.3). A date is read on the peer's clock."""

@@ -19,14 +19,12 @@ _STOPPING = "postfix-idmx is stopping"
 @dataclass(eq=False, slots=True)
 class _Waiter:
     by_domain: Recipients
-    deadline: float
     answer: Callable[[Reports], None]
     reports: Reports = field(default_factory=dict)
+    deadline: asyncio.TimerHandle = field(init=False)
 
 
 class Dispatcher:
-    """A message costs one task for each of its domains, and no timer."""
-
     def __init__(self, runner: Runner, faults: LocalFaults) -> None:
         self.confirm = runner.confirm
         self._runner = runner
@@ -47,10 +45,11 @@ class Dispatcher:
         postfix_listens: Callable[[], bool] = lambda: True,
     ) -> None:
         """Calls `answer` once, later. Work that outlasts `patience` goes on, for the ledger."""
-        waiter = _Waiter(by_domain, time.monotonic() + patience, answer)
+        waiter, loop = _Waiter(by_domain, answer), asyncio.get_running_loop()
+        waiter.deadline = loop.call_later(patience, self._release, waiter)
         self._waiters.add(waiter)
         if self._closed or not by_domain:
-            asyncio.get_running_loop().call_soon(self._release, waiter, "4.3.2", _STOPPING)
+            loop.call_soon(self._release, waiter, "4.3.2", _STOPPING)
             return
 
         def awaited() -> bool:
@@ -64,18 +63,11 @@ class Dispatcher:
         self.start(mail, by_domain, patience, reports.set_result)
         return await asyncio.shield(reports)
 
-    async def release_overdue(self) -> None:
-        """One round of a chore."""
-        now = time.monotonic()
-        for waiter in [waiter for waiter in self._waiters if waiter.deadline <= now]:
-            self._release(waiter)
-
     async def drain(self, timeout: float) -> None:
         """Lets those under way end, and starts no more."""
         self._closed, deadline = True, time.monotonic() + timeout
         while self._running and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-            await self.release_overdue()
 
     async def _run(
         self, mail: Mail, domain: Domain, waiter: _Waiter, awaited: Callable[[], bool]
@@ -84,7 +76,7 @@ class Dispatcher:
         try:
             report = await self._runner.run(mail, domain, addresses, awaited)
         except Exception as error:
-            text = self._faults.report(mail.identity.queue_id, error)
+            text = self._faults.defer(mail, error)
             report = Report.deferring(addresses, "4.3.0", text)
         finally:
             del self._running[asyncio.current_task()]
@@ -96,6 +88,7 @@ class Dispatcher:
     def _release(self, waiter: _Waiter, dsn: str = "4.4.5", text: str = _UNDER_WAY) -> None:
         if waiter in self._waiters:
             self._waiters.remove(waiter)
+            waiter.deadline.cancel()
             waiter.answer(
                 {
                     domain: waiter.reports.get(domain)

@@ -35,7 +35,7 @@ class RequestOpened:
 
 
 @dataclass(frozen=True, slots=True)
-class Sending:
+class Posting:
     """It is stored before the POST, so that a crash leaves the request in doubt."""
 
     key: str
@@ -56,6 +56,7 @@ class Attempted:
 
     outcomes: Mapping[str, Outcome]
     timing: Timing
+    outage: str = ""  # see Delivery.outage
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,13 +108,13 @@ class FoundInQueue:
 
 @dataclass(frozen=True, slots=True)
 class LeftQueue:
-    pass
+    """Postfix no longer brings the message: it was deleted, or has another route."""
 
 
 Event = (
     Brought
     | RequestOpened
-    | Sending
+    | Posting
     | NotTaken
     | Attempted
     | NotAttempted

@@ -4,8 +4,7 @@ import asyncio
 import itertools
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Sequence
 from weakref import WeakValueDictionary
 
 from idmx_milter.outbound import tallies
@@ -18,9 +17,8 @@ from idmx_milter.outbound.message.tag import tag_in
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.database import Database
 
-_PURGE_BATCH = 2000
+_BATCH = 500
 _SAVE = "REPLACE INTO deliveries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-_SUMMARY = "SELECT id, token, queue_id, wake_at, saved_at FROM deliveries"
 
 
 class Entry:
@@ -52,14 +50,6 @@ class Entry:
         self.running, self._run_ended = False, None
 
 
-class Summary(NamedTuple):
-    row: int
-    token: str
-    queue_id: str
-    wake_at: float | None
-    saved_at: float
-
-
 class Ledger:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -69,6 +59,7 @@ class Ledger:
         self._live: WeakValueDictionary[int, Entry] = WeakValueDictionary()
         self._newest: WeakValueDictionary[tuple[bytes, Domain], Entry] = WeakValueDictionary()
         self._unsaved: dict[int, Entry] = {}
+        self._has_unsaved = asyncio.Event()
 
     def entry_for(self, mail: Mail, domain: Domain, names: Sequence[str]) -> Entry:
         """The stored delivery of this message, or a new one."""
@@ -85,9 +76,6 @@ class Ledger:
 
     def entry_at(self, row: int) -> Entry | None:
         return next(self._entries("id = ?", row), None)
-
-    def is_running(self, row: int) -> bool:
-        return (entry := self._live.get(row)) is not None and entry.running
 
     def _stored_under(self, fingerprint: bytes, domain: Domain) -> Iterator[Entry]:
         if newest := self._newest.get((fingerprint, domain)):
@@ -110,23 +98,30 @@ class Ledger:
         try:
             await self._database.write(lambda connection: connection.execute(_SAVE, row).rowcount)
         except sqlite3.Error:
-            # With the disk full, memory must still know what the receiver or SMTP has taken.
-            if any(recipient.final for recipient in entry.delivery.recipients.values()):
-                self.save_soon(entry)
+            self.save_soon(entry)  # with the disk full, memory must know what has happened
             raise
 
     def save_soon(self, entry: Entry) -> None:
         """For a change that a crash may lose. Several in a row are written once."""
         self._unsaved[entry.row] = entry
+        self._has_unsaved.set()
+
+    async def flush_when_needed(self) -> None:
+        """One round of a chore."""
+        await self._has_unsaved.wait()
+        await self.flush()
 
     async def flush(self) -> None:
-        """One round of a chore."""
-        entries, self._unsaved, now = self._unsaved, {}, time.time()
-        try:
-            await self._write(_SAVE, [_row_of(entry, now) for entry in entries.values()])
-        except BaseException:
-            self._unsaved |= entries
-            raise
+        for _ in range(0, len(self._unsaved), _BATCH):
+            rows = list(itertools.islice(self._unsaved, _BATCH))
+            entries, now = {row: self._unsaved.pop(row) for row in rows}, time.time()
+            try:
+                await self._write(_SAVE, [_row_of(entry, now) for entry in entries.values()])
+            except BaseException:
+                self._unsaved |= entries
+                raise
+        if not self._unsaved:
+            self._has_unsaved.clear()
 
     def holds_route(self, domain: Domain) -> bool:
         return schema.holds_route(self._database.reader, domain)
@@ -137,35 +132,20 @@ class Ledger:
     def has_committed(self, domain: Domain) -> bool:
         return schema.has_committed(self._database.reader, domain)
 
-    def unfinished(self) -> list[Summary]:
-        return self._summaries("wake_at IS NOT NULL")
+    def unfinished(self) -> list[tuple[int, float]]:
+        """Each one's row, and when it was saved. The one that is due next comes first."""
+        query = "SELECT id, saved_at FROM deliveries WHERE wake_at IS NOT NULL ORDER BY wake_at"
+        return self._database.reader.execute(query).fetchall()
 
-    def count_unfinished(self) -> int:
-        return schema.count_unfinished(self._database.reader)
-
-    def due(self, now: float, limit: int) -> list[Summary]:
-        return self._summaries("wake_at <= ? ORDER BY wake_at LIMIT ?", now, limit)
-
-    async def wake_later(self, times: Mapping[Summary, float]) -> None:
-        """For deliveries that have not been saved since."""
-        rows = [(moment, summary.row, summary.wake_at) for summary, moment in times.items()]
-        await self._write("UPDATE deliveries SET wake_at = ? WHERE id = ? AND wake_at = ?", rows)
-
-    async def wake_those_after(self, now: float, longest_wait: float) -> None:
-        """Brings forward what was put off by a clock that ran ahead."""
-        ahead = "wake_at > ?1 + ?2 OR (wake_at > ?1 AND saved_at > ?1)"
-        await self._write(
-            f"UPDATE deliveries SET wake_at = ?1 WHERE {ahead}", [(now, longest_wait)]
-        )
-
-    async def purge(self, is_spent: Callable[[Summary], bool]) -> None:
+    async def purge(self, saved_before: float, still_queued: Container[str]) -> None:
         """Deletes finished entries."""
-        after = 0
-        while rows := self._summaries("id > ? ORDER BY id LIMIT ?", after, _PURGE_BATCH):
-            spent = [(s.row, s.saved_at) for s in rows if s.wake_at is None and is_spent(s)]
-            await self._write("DELETE FROM deliveries WHERE id = ? AND saved_at = ?", spent)
+        after, query = 0, "SELECT id, queue_id FROM deliveries WHERE id > ? ORDER BY id LIMIT ?"
+        delete = "DELETE FROM deliveries WHERE id = ? AND wake_at IS NULL AND saved_at < ?"
+        while rows := self._database.reader.execute(query, [after, _BATCH]).fetchall():
+            gone = [(row, saved_before) for row, queue_id in rows if queue_id not in still_queued]
+            await self._write(delete, gone)
             await asyncio.sleep(0)
-            after = rows[-1].row
+            after = rows[-1]["id"]
 
     async def add_counts(self, tally: tallies.Tally) -> None:
         day = int(time.time() // 86_400)
@@ -173,10 +153,6 @@ class Ledger:
 
     async def forget_counts(self, before_day: int) -> None:
         await self._database.write(lambda connection: tallies.forget(connection, before_day))
-
-    def _summaries(self, where: str, *values: object) -> list[Summary]:
-        rows = self._database.reader.execute(f"{_SUMMARY} WHERE {where}", values)
-        return [Summary(*row) for row in rows]
 
     async def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
         if rows:
@@ -187,6 +163,6 @@ def _row_of(entry: Entry, now: float) -> tuple[object, ...]:
     delivery = entry.delivery
     return (
         *(entry.row, delivery.fingerprint, delivery.domain, delivery.token),
-        *(delivery.queue_id, delivery.holds_route, delivery.wake_at(now), now),
+        *(delivery.queue_id, delivery.holds_route, delivery.due, now),
         *(schema.encode_state(delivery), delivery.head, entry.tag),
     )

@@ -17,7 +17,7 @@ A recipient in a state on the right is finished once Postfix has heard of it (Re
 
 A pending recipient may be part of an open request, which is repeated with the same key and bytes:
 
-    RequestOpened ──► open ──── Sending ───► in doubt at one endpoint ◄─┐ Sending, NotTaken
+    RequestOpened ──► open ──── Posting ───► in doubt at one endpoint ◄─┐ Posting, NotTaken
                        ▲                         │            └─────────┘
                        └──────── NotTaken ───────┘ (of the POST that began the doubt)
 
@@ -55,14 +55,13 @@ _ENDS_IN = {
 
 @dataclass(frozen=True, slots=True)
 class Facts:
-    """The world as `plan` needs it. Each text is a reason, and None if it does not hold."""
+    """The world as `plan` needs it. Each text is a reason; `smtp_reasons` lists them."""
 
     schedule: Schedule
     rerouted: str | None = None  # the operator has a route that only Postfix itself can take
     by_accident: bool = False  # nobody chose `rerouted`, so committed mail goes on by IDMX
-    relayed: str | None = None  # the operator has a route that the fallback takes too
-    smtp_preferred: str | None = None  # by the rollout or DNS, or since we cannot sign or connect
-    uncarried: Mapping[str, str] = field(default_factory=dict)  # addresses that IDMX cannot express
+    smtp_demanded: Mapping[str, str] = field(default_factory=dict)  # by recipient
+    smtp_preferred: str | None = None  # for those who are not committed
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +122,7 @@ def _action(delivery: Delivery, name: str, facts: Facts, now: float) -> Action:
             return GiveUp()
         case Step.FALL_BACK:
             return HandOver(f"IDMX failed throughout the fallback window: {recipient.text}")
-    reason = facts.relayed or facts.uncarried.get(name)
+    reason = facts.smtp_demanded.get(name)
     if not committed:
         reason = reason or facts.smtp_preferred
     return HandOver(reason) if reason else Post()
@@ -135,7 +134,7 @@ def apply(delivery: Delivery, event: Event) -> Delivery:
             return _brought(delivery, event)
         case events.RequestOpened():
             return _request_opened(delivery, event)
-        case events.Sending(key, authority, peer):
+        case events.Posting(key, authority, peer):
             request = delivery.requests[key]
             if request.in_doubt_at not in (None, authority):
                 raise ValueError(f"request {key} is in doubt at {request.in_doubt_at}")
@@ -146,10 +145,8 @@ def apply(delivery: Delivery, event: Event) -> Delivery:
                 return delivery
             request = request._replace(in_doubt_at=None, first_doubt=False)
             return delivery._replace(requests={**delivery.requests, key: request})
-        case events.Attempted(outcomes, timing):
-            return _change(
-                delivery, outcomes, State.PENDING, lambda n, r: _attempted(r, outcomes[n], timing)
-            )
+        case events.Attempted():
+            return _after_attempt(delivery, event)
         case events.NotAttempted(names, dsn, text, timing):
             return _change(delivery, names, None, lambda _, r: _not_attempted(r, dsn, text, timing))
         case events.Expired(names):
@@ -180,15 +177,17 @@ def apply(delivery: Delivery, event: Event) -> Delivery:
 
 def _brought(delivery: Delivery, event: events.Brought) -> Delivery:
     recipients = dict.fromkeys(event.names, Recipient()) | {
-        name: known._replace(history=on_this_clock(known.history, event.now))
-        if known.history
-        else known
-        for name, known in delivery.recipients.items()
+        name: _on_this_clock(known, event.now) for name, known in delivery.recipients.items()
     }
     queue_id = delivery.queue_id if event.queue_id == delivery.claimed_id else event.queue_id
     return delivery._replace(
         recipients=recipients, queue_id=queue_id, claimed_id=event.queue_id, in_queue=True
     )
+
+
+def _on_this_clock(recipient: Recipient, now: float) -> Recipient:
+    history = recipient.history
+    return recipient._replace(history=on_this_clock(history, now)) if history else recipient
 
 
 def _request_opened(delivery: Delivery, event: events.RequestOpened) -> Delivery:
@@ -205,7 +204,7 @@ def _request_opened(delivery: Delivery, event: events.RequestOpened) -> Delivery
         may_fall_back=all(history.may_fall_back for history in histories),
     )
     joined = {
-        name: member._replace(history=shared, request=request.key, pause=None)
+        name: member._replace(history=shared, request=request.key)
         for name, member in members.items()
     }
     if delivery.head not in (None, event.head):
@@ -216,6 +215,19 @@ def _request_opened(delivery: Delivery, event: events.RequestOpened) -> Delivery
         recipients={**delivery.recipients, **joined},
         requests={**delivery.requests, request.key: request},
     )
+
+
+def _after_attempt(delivery: Delivery, event: events.Attempted) -> Delivery:
+    outcomes, timing = event.outcomes, event.timing
+    spent = {
+        delivery.requests[key].framing.boundary
+        for name, outcome in outcomes.items()
+        if outcome.kind is Kind.DEFERRED and (key := delivery.recipients[name].request)
+    }
+    counted = {boundary: delivery.deferrals.get(boundary, 0) + 1 for boundary in spent}
+    return _change(
+        delivery, outcomes, State.PENDING, lambda n, r: _attempted(r, outcomes[n], timing)
+    )._replace(deferrals={**delivery.deferrals, **counted}, outage=event.outage)
 
 
 def _change(
@@ -232,7 +244,7 @@ def _change(
     in_use = {recipient.request for recipient in recipients.values()}
     requests = {key: request for key, request in delivery.requests.items() if key in in_use}
     head = delivery.head if requests else None
-    return delivery._replace(recipients=recipients, requests=requests, head=head)
+    return delivery._replace(recipients=recipients, requests=requests, head=head, outage="")
 
 
 def _attempted(old: Recipient, outcome: Outcome, timing: Timing) -> Recipient:

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import itertools
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 
 from idmx_milter.net.https import Peer
+from idmx_milter.outbound.delivery.waker import Waker
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
 
@@ -15,8 +15,6 @@ MAX_IN_FLIGHT = 20  # to one domain, at first
 MAX_IN_FLIGHT_AT_ADDRESS = 48  # for all the domains that it serves; our bridge allows a sender 64
 STALLED_AFTER = 5  # seconds without progress on any request
 _SLOW_FOR = 600  # unless a request is answered sooner
-_RECALL_AGAIN = 2  # Postfix ignores the call while it is still deferring the message
-_RECALLS = 3
 
 
 class NoSlot(Exception):
@@ -24,13 +22,12 @@ class NoSlot(Exception):
 
 
 class Slots:
-    """The requests under way to one domain or address, and the mail that waits for them."""
+    """The requests under way to one domain or address."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.semaphore = asyncio.Semaphore(limit)
         self.users = 0
-        self.deferred: dict[int, list[float]] = {}  # by ledger row: when it was recalled
         self.progress()
 
     def progress(self) -> None:
@@ -48,18 +45,15 @@ class Slots:
 
 
 class Pacing:
-    def __init__(self) -> None:
+    def __init__(self, waker: Waker) -> None:
+        self._waker = waker
         self._slots: dict[str, Slots] = {}
         self._lately_slow: TtlCache[str, bool] = TtlCache()
         self._failed: TtlCache[Peer, bool] = TtlCache()
         self._unconnectable: TtlCache[Peer, str] = TtlCache()
 
-    def slow_domains(self) -> frozenset[str]:
-        """Those for which a person who has pressed Send would wait in vain."""
-        lately = (name for name, _ in self._lately_slow.items())
-        return frozenset([*lately, *filter(self.is_slow, self._slots)])
-
     def is_slow(self, name: str) -> bool:
+        """Whether a person who has pressed Send would wait in vain. For any thread."""
         slots = self._slots.get(name)
         if slots and slots.users and (slots.users >= slots.limit or slots.stalls_in <= 0):
             return True
@@ -75,13 +69,10 @@ class Pacing:
     async def _slot(self, name: str, limit: int, row: int) -> AsyncIterator[Slots]:
         """Waits while requests make progress. Then NoSlot gives Postfix its process back."""
         slots = self._slots.get(name) or self._slots.setdefault(name, Slots(limit))
-        slots.deferred.pop(row, None)
-        if not slots.users:
-            slots.progress()
         slots.users += 1
         try:
             if not await _acquire(slots):
-                slots.deferred[row] = []
+                self._waker.wait_for_slot(name, row)
                 raise NoSlot(f"{name} has left {limit} requests unanswered")
             try:
                 yield slots
@@ -92,30 +83,18 @@ class Pacing:
                     self._lately_slow.forget(name)
                 slots.progress()
                 slots.semaphore.release()
+                self._waker.slot_freed(name)
         finally:
             slots.users -= 1
-            if not (slots.users or slots.deferred):
-                del self._slots[name]
-
-    def recall(self) -> Iterator[int]:
-        """The ledger rows of deferred mail for which a slot has come free."""
-        now = time.monotonic()
-        for name, slots in list(self._slots.items()):
-            free = max(0, slots.limit - slots.users)
-            for row, recalls in list(itertools.islice(slots.deferred.items(), free)):
-                if recalls and now - recalls[-1] < _RECALL_AGAIN:
-                    continue
-                recalls.append(now)
-                if len(recalls) > _RECALLS:  # it is on hold or gone; its own wait remains
-                    del slots.deferred[row]
-                else:
-                    yield row
-            if not (slots.users or slots.deferred):
+            if not slots.users:
                 del self._slots[name]
 
     def order(self, peers: Sequence[Peer]) -> list[Peer]:
         """DNS order, except that one that has just failed goes last."""
-        return sorted(peers, key=lambda peer: bool(self._failed.get(peer)))
+        return sorted(peers, key=self.has_failed)
+
+    def has_failed(self, peer: Peer) -> bool:
+        return bool(self._failed.get(peer))
 
     def failed(self, peer: Peer, first_retry: float) -> None:
         self._failed.set(peer, True, 10 * first_retry)

@@ -1,15 +1,13 @@
 """One attempt to deliver a message to one domain over IDMX."""
 
-import logging
 import random
-import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Outbound
-from idmx_milter.discovery.capabilities import CapabilityStore, ClocksApart, Unusable, clock_fault
+from idmx_milter.discovery.capabilities import CapabilityStore, ClocksApart, Unusable
 from idmx_milter.discovery.decision import Choice, Decision
 from idmx_milter.net.addresses import may_connect
 from idmx_milter.net.https import Https, NoResponse, Peer
@@ -17,19 +15,18 @@ from idmx_milter.outbound import counts
 from idmx_milter.outbound.delivery import events
 from idmx_milter.outbound.delivery.ledger import Entry, Ledger
 from idmx_milter.outbound.delivery.pacing import NoSlot, Pacing
+from idmx_milter.outbound.delivery.request import new_request
 from idmx_milter.outbound.delivery.state import Request
 from idmx_milter.outbound.delivery.upload import RequestBody
+from idmx_milter.outbound.delivery.waker import Waker
 from idmx_milter.outbound.message.mail import Mail
 from idmx_milter.outbound.signers import Signers
 from idmx_milter.protocol import outcome, signature
-from idmx_milter.protocol.body import Framing, new_boundary
 from idmx_milter.protocol.capabilities import VERSION, Capabilities
-from idmx_milter.protocol.envelope import Envelope
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.outcome import Kind, Outcome
 from idmx_milter.protocol.response import Response
-
-log = logging.getLogger(__name__)
+from idmx_milter.protocol.text import sanitize
 
 MAX_PEERS = 6
 MAX_REPEATS = 2  # at once, of a request that met a dead or closing connection
@@ -51,9 +48,16 @@ class Attempt:
     def timing(self) -> events.Timing:
         return events.Timing(self.settings.schedule, self.began, time.time(), random.random())
 
-    def end(self, outcomes: Mapping[str, Outcome]) -> None:
+    def endpoint(self) -> str:
+        """The same for all mail that has the same places to go to."""
+        in_doubt_at = set(map(self.entry.delivery.in_doubt_at, self.names))
+        peers = {peer.authority for peer in self.decision.peers} or {self.decision.domain}
+        return ", ".join(sorted(peers if None in in_doubt_at else filter(None, in_doubt_at)))
+
+    def end(self, outcomes: Mapping[str, Outcome], outage: bool = False) -> None:
         if outcomes:
-            self.entry.apply(events.Attempted(outcomes, self.timing()))
+            endpoint = self.endpoint() if outage else ""
+            self.entry.apply(events.Attempted(outcomes, self.timing(), endpoint))
             self.names = [name for name in self.names if name not in outcomes]
         for each in outcomes.values():
             _OUTCOMES[each.kind].inc()
@@ -73,6 +77,7 @@ class Poster:
         capabilities: CapabilityStore,
         pacing: Pacing,
         signers: Signers,
+        waker: Waker,
     ) -> None:
         self._config = config
         self._ledger = ledger
@@ -80,6 +85,7 @@ class Poster:
         self._capabilities = capabilities
         self._pacing = pacing
         self._signers = signers
+        self._waker = waker
 
     async def attempt(
         self,
@@ -90,14 +96,22 @@ class Poster:
         signer: signature.Signer,
     ) -> None:
         """Applies to `entry` what became of each of `names`."""
-        attempt = Attempt(entry, mail, names, decision, signer, self._config.current.outbound)
+        # In order, so that the same recipients make the same requests.
+        names, settings = sorted(names), self._config.current.outbound
+        attempt = Attempt(entry, mail, names, decision, signer, settings)
+        endpoints = {entry.delivery.outage, attempt.endpoint()}  # it may have moved
         try:
             async with self._pacing.domain_slot(decision.domain, entry.row) as slots:
                 failure = await self._try_peers(attempt, slots.progress)
         except NoSlot as reason:
-            entry.apply(events.NotAttempted(attempt.names, "4.4.5", str(reason), attempt.timing()))
-        else:
-            attempt.end(dict.fromkeys(attempt.names, failure) if failure else {})
+            if not all(map(self._pacing.has_failed, decision.peers)):
+                waiting = events.NotAttempted(attempt.names, "4.4.5", str(reason), attempt.timing())
+                entry.apply(waiting)
+                return
+            failure = outcome.unreachable(str(reason), "4.4.2")  # as those that had a slot
+        attempt.end(dict.fromkeys(attempt.names, failure) if failure else {}, outage=True)
+        for endpoint in () if entry.delivery.outage else endpoints:
+            self._waker.answered(endpoint)
 
     async def _try_peers(self, attempt: Attempt, progress: Callable[[], None]) -> Outcome | None:
         """Returns the failure that holds for whoever is left."""
@@ -145,7 +159,8 @@ class Poster:
                 if error.not_sent:
                     raise
                 self._pacing.failed(peer, attempt.settings.schedule.first_retry)
-                attempt.end(dict.fromkeys(attempt.names, outcome.unreachable(str(error), "4.4.2")))
+                failure = outcome.unreachable(str(error), "4.4.2")
+                attempt.end(dict.fromkeys(attempt.names, failure), outage=True)
 
     async def _post_and_repeat(
         self, attempt: Attempt, request: Request, peer: Peer, progress: Callable[[], None]
@@ -173,7 +188,7 @@ class Poster:
         body = RequestBody(request.framing, entry.delivery.head_of(key), attempt.mail.content.body)
         sha256, content = await body.digest_and_content(progress)
         # On disk before the POST, so that a crash repeats it instead of doubling it.
-        entry.apply(events.Sending(key, peer.authority, (peer.host, peer.port, peer.address)))
+        entry.apply(events.Posting(key, peer.authority, (peer.host, peer.port, peer.address)))
         try:
             await self._ledger.save(entry)
         except Exception:
@@ -193,36 +208,35 @@ class Poster:
             raise
         finally:
             counts.POST_SECONDS.observe(time.monotonic() - started)
-        if response.status >= 400 and response.problem().known:
-            entry.apply(events.NotTaken(key))  # delivery §5.1: it delivered to nobody
-        attempt.end(self._outcomes(attempt, request, response, peer))
+        if outcome.took_nothing(response):
+            entry.apply(events.NotTaken(key))
+        await self._settle(attempt, request, response, peer)
 
-    def _outcomes(
+    async def _settle(
         self, attempt: Attempt, request: Request, response: Response, peer: Peer
-    ) -> dict[str, Outcome]:
-        recipients = attempt.entry.delivery.recipients
+    ) -> None:
+        decision, recipients = attempt.decision, attempt.entry.delivery.recipients
         waiting = [name for name in request.recipients if recipients[name].request == request.key]
-        if response.status >= 500:
+        mailboxes = list(map(Mailbox.parse, waiting))
+        outcomes = {
+            str(to): replace(each, text=f"{sanitize(each.text, 430)}, id {request.key}")
+            for to, each in outcome.read_answer(response, mailboxes, peer.host, time.time()).items()
+        }
+        if unreached := any(each.kind is Kind.UNREACHABLE for each in outcomes.values()):
             self._pacing.failed(peer, attempt.settings.schedule.first_retry)
         else:
             self._pacing.answered(peer)
-        if response.status == 200:
-            self._pacing.delivered(attempt.decision.domain)
-        if response.status in (400, 401, 404, 413):  # what we know of the peer may be out of date
-            self._capabilities.forget(attempt.decision.domain, peer)
+        if response.status == 200 and not unreached:
+            self._pacing.delivered(decision.domain)
+        elif response.status < 500 and response.status != 429:  # we may know the peer no longer
+            self._capabilities.forget(decision.domain, peer)
         if response.status == 401:
             self._signers.doubt(attempt.signer)
-            if fault := clock_fault(response, peer):
-                log.warning("%s", fault)
-                failure = replace(outcome.unreachable(fault, "4.3.0"), clocks_apart=True)
-                return dict.fromkeys(waiting, failure)
-        mailboxes = list(map(Mailbox.parse, waiting))
-        return {
-            str(to): replace(each, text=f"{each.text}, id {request.key}")
-            if each.kind is Kind.ACCEPTED
-            else each
-            for to, each in outcome.read_answer(response, mailboxes, peer.host, time.time()).items()
-        }
+        if response.status == 403 and await self._capabilities.drop_stale_pin(decision):
+            left = outcome.not_idmx(f"{decision.domain} has no IDMX record, and left {peer.host}")
+            outcomes = dict.fromkeys(outcomes, left)
+        # A proxy's other refusals may be meant for this message alone, such as for its size.
+        attempt.end(outcomes, outage=unreached and response.status >= 500)
 
 
 def _peers(attempt: Attempt) -> list[Peer]:
@@ -259,16 +273,11 @@ def _requests(attempt: Attempt, limits: Capabilities, peer: Peer) -> Iterator[Re
         if key := next(filter(None, (delivery.recipients[name].request for name in names)), None):
             yield delivery.requests[key]
             continue
-        part = tuple(names[: limits.max_recipients])
-        sender = mail.sender.mailbox if mail.sender else None
-        framing = Framing(
-            new_boundary(), Envelope(sender, tuple(map(Mailbox.parse, part))).encode()
-        )
-        head = mail.content.head
-        if (size := RequestBody(framing, head, mail.content.body).size) > limits.max_message_size:
+        request, head = new_request(delivery, mail, names[: limits.max_recipients])
+        size = RequestBody(request.framing, head, mail.content.body).size
+        if size > limits.max_message_size:
             too_large = outcome.too_large(peer.host, size, limits.max_message_size)
-            attempt.end(dict.fromkeys(part, too_large))
+            attempt.end(dict.fromkeys(request.recipients, too_large))
         else:
-            request = Request(secrets.token_hex(16), framing, part)
             entry.apply(events.RequestOpened(request, head, attempt.began))
             yield request

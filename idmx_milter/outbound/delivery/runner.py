@@ -9,13 +9,16 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from idmx_milter.config.live import LiveConfig
 from idmx_milter.outbound.counts import Counts, MailPath
 from idmx_milter.outbound.delivery import events, machine
 from idmx_milter.outbound.delivery.fallback import Fallback
 from idmx_milter.outbound.delivery.ledger import Entry, Ledger
 from idmx_milter.outbound.delivery.post import Poster
-from idmx_milter.outbound.delivery.situation import Situation, Situations
+from idmx_milter.outbound.delivery.smtp_reasons import SmtpReasons
 from idmx_milter.outbound.delivery.state import Recipient, State
+from idmx_milter.outbound.delivery.waker import Waker
+from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.signers import CannotSign
 from idmx_milter.postfix.smtp.client import SmtpError
@@ -40,17 +43,23 @@ class Report:
 class Runner:
     def __init__(
         self,
+        config: LiveConfig,
         ledger: Ledger,
-        situations: Situations,
+        waker: Waker,
+        reasons: SmtpReasons,
         poster: Poster,
         fallback: Fallback,
         counts: Counts,
+        faults: LocalFaults,
     ) -> None:
+        self._config = config
         self._ledger = ledger
-        self._situations = situations
+        self._waker = waker
+        self._reasons = reasons
         self._poster = poster
         self._fallback = fallback
         self._counts = counts
+        self._faults = faults
 
     async def run(
         self, mail: Mail, domain: Domain, addresses: Sequence[Address], awaited: Callable[[], bool]
@@ -62,12 +71,18 @@ class Runner:
             if not awaited():
                 return None
         entry.running = True
+        self._waker.brought(entry.row)
         try:
             entry.apply(events.Brought(names, mail.identity.queue_id, time.time()))
-            if not all(entry.delivery.recipients[name].final for name in names):
-                await self._advance(entry, mail, addresses, awaited)
+            try:
+                if not all(entry.delivery.recipients[name].final for name in names):
+                    await self._advance(entry, mail, addresses, awaited)
+                await self._save(entry, names)
+            except Exception as error:
+                text = self._faults.report(mail.identity.queue_id, error)
+                entry.apply(events.NotAttempted(names, "4.3.0", text, self._timing()))
+                self._ledger.save_soon(entry)
             report = Report({name: entry.delivery.recipients[name] for name in names}, entry)
-            await self._save(entry, report)
             if mail.queued and awaited():
                 report = await self._with_success_reports(mail, addresses, report)
             if mail.identity.may_have_twins and awaited():
@@ -78,42 +93,61 @@ class Runner:
             return report
         finally:
             entry.end_run()
+            self._waker.follow(entry.row, entry.delivery)
 
     def confirm(self, mail: Mail, report: Report, names: Sequence[str]) -> None:
         """Call it once Postfix has been given the report on these recipients."""
         if report.entry and names and not mail.identity.may_have_twins:
             self._apply_report(mail, report.entry, {n: report.recipients[n] for n in names})
             self._ledger.save_soon(report.entry)
+            if not report.entry.running:
+                self._waker.follow(report.entry.row, report.entry.delivery)
 
     async def _advance(
         self, entry: Entry, mail: Mail, addresses: Sequence[Address], awaited: Callable[[], bool]
     ) -> None:
-        situation = await self._situations.of(entry.delivery, mail, addresses)
-        names = [address.name for address in addresses]
-        if due := _decide(entry, names, situation):
-            if isinstance(signer := situation.signer, CannotSign):
-                text = sanitize(f"cannot sign: {signer}", 400)
-                entry.apply(events.NotAttempted(due, "4.7.0", text, _timing(situation)))
+        found = await self._reasons.assess(entry.delivery, mail, addresses)
+        if due := self._decide(entry, [address.name for address in addresses], found.facts):
+            if isinstance(found.signer, CannotSign):
+                text = sanitize(f"cannot sign: {found.signer}", 400)
+                entry.apply(events.NotAttempted(due, "4.7.0", text, self._timing()))
             else:
-                await self._poster.attempt(entry, mail, due, situation.decision, signer)
-                _decide(entry, due, situation)  # it may have been the last attempt
+                await self._poster.attempt(entry, mail, due, found.decision, found.signer)
+                self._decide(entry, due, found.facts)  # it may have been the last attempt
         states = entry.delivery.recipients
         leaving = [a for a in addresses if states[a.name].state is State.TO_SMTP]
-        if situation.facts.rerouted:  # Postfix sends them itself once the route is gone
-            _decide(entry, [a.name for a in leaving if not states[a.name].pause], situation)
+        if found.facts.rerouted:  # Postfix sends them itself once the route is gone
+            self._decide(entry, [a.name for a in leaving if not states[a.name].pause], found.facts)
         # Should Postfix not hear of the hand-over, only the ledger would prevent a second copy.
         elif leaving and mail.queued and awaited():
-            await self._hand_over(entry, mail, leaving, situation)
+            await self._hand_over(entry, mail, leaving)
 
-    async def _hand_over(
-        self, entry: Entry, mail: Mail, addresses: Sequence[Address], situation: Situation
-    ) -> None:
+    def _decide(self, entry: Entry, names: Sequence[str], facts: machine.Facts) -> list[str]:
+        """Applies the part of the plan that needs no I/O. Returns those who are to be posted."""
+        by_action = defaultdict(list)
+        for name, action in machine.plan(entry.delivery, names, facts, time.time()).items():
+            by_action[action].append(name)
+        for action, same in by_action.items():
+            match action:
+                case machine.HandOver(reason):
+                    entry.apply(events.LeftToSmtp(same, sanitize(reason, 400)))
+                case machine.GiveUp():
+                    entry.apply(events.Expired(same))
+                case machine.Wait(str(reason)):
+                    entry.apply(events.NotAttempted(same, "4.4.4", reason, self._timing()))
+        return by_action.get(machine.Post(), [])
+
+    def _timing(self) -> events.Timing:
+        now = time.time()
+        return events.Timing(self._config.current.outbound.schedule, now, now, random.random())
+
+    async def _hand_over(self, entry: Entry, mail: Mail, addresses: Sequence[Address]) -> None:
         await self._ledger.save(entry)  # from here on no crash leads back to IDMX
         names = [address.name for address in addresses]
         try:
             replies = await self._fallback.hand_over(mail, addresses)
         except SmtpError as error:
-            entry.apply(events.HandOverFailed(names, sanitize(str(error)), _timing(situation)))
+            entry.apply(events.HandOverFailed(names, sanitize(str(error)), self._timing()))
             return
         by_reply = defaultdict(list)
         for name, reply in zip(names, replies, strict=True):
@@ -122,7 +156,7 @@ class Runner:
             if reply.ok:
                 entry.apply(events.HandedOver(same, reply.queue_id or "?"))
             else:
-                entry.apply(events.HandOverFailed(same, sanitize(str(reply)), _timing(situation)))
+                entry.apply(events.HandOverFailed(same, sanitize(str(reply)), self._timing()))
 
     async def _with_success_reports(
         self, mail: Mail, addresses: Sequence[Address], report: Report
@@ -148,8 +182,8 @@ class Runner:
         }
         return Report({**report.recipients, **waiting}, report.entry) if waiting else report
 
-    async def _save(self, entry: Entry, report: Report) -> None:
-        recipients = report.recipients.values()
+    async def _save(self, entry: Entry, names: Sequence[str]) -> None:
+        recipients = [entry.delivery.recipients[name] for name in names]
         if all(recipient.state is State.ACCEPTED for recipient in recipients):
             # The request is on disk. Repeated after a crash, it would get this answer again.
             self._ledger.save_soon(entry)
@@ -180,24 +214,3 @@ class Runner:
             path = MailPath.TRANSPORT if mail.queued else MailPath.DIRECT
             took = time.time() - recipient.history.first_attempt if recipient.history else 0
             self._counts.add_accepted(path, domain, took)
-
-
-def _decide(entry: Entry, names: Sequence[str], situation: Situation) -> list[str]:
-    """Applies the part of the plan that needs no I/O. Returns those who are to be posted."""
-    by_action = defaultdict(list)
-    for name, action in machine.plan(entry.delivery, names, situation.facts, time.time()).items():
-        by_action[action].append(name)
-    for action, same in by_action.items():
-        match action:
-            case machine.HandOver(reason):
-                entry.apply(events.LeftToSmtp(same, sanitize(reason, 400)))
-            case machine.GiveUp():
-                entry.apply(events.Expired(same))
-            case machine.Wait(str(reason)):
-                entry.apply(events.NotAttempted(same, "4.4.4", reason, _timing(situation)))
-    return by_action.get(machine.Post(), [])
-
-
-def _timing(situation: Situation) -> events.Timing:
-    now = time.time()
-    return events.Timing(situation.facts.schedule, now, now, random.random())

@@ -125,7 +125,7 @@ def tagged(connection: sqlite3.Connection, tag: str) -> list[tuple[float, Delive
 
 
 def encode_state(delivery: Delivery) -> str:
-    state = {
+    state: dict[str, object] = {
         "sender": delivery.sender,
         "arrived": delivery.arrived,
         "submission_id": delivery.submission_id,
@@ -136,6 +136,10 @@ def encode_state(delivery: Delivery) -> str:
         "recipients": {name: _encode_recipient(r) for name, r in delivery.recipients.items()},
         "requests": {key: _encode_request(request) for key, request in delivery.requests.items()},
     }
+    if delivery.deferrals:
+        state["deferrals"] = delivery.deferrals
+    if delivery.outage:
+        state["outage"] = delivery.outage
     return _ENCODER.encode(state)
 
 
@@ -157,6 +161,8 @@ def decode(row: sqlite3.Row) -> Delivery:
         head=row["head"],
         recipients={name: _decode_recipient(*r) for name, r in state["recipients"].items()},
         requests={key: _decode_request(key, *r) for key, r in state["requests"].items()},
+        deferrals=state.get("deferrals", {}),
+        outage=state.get("outage", ""),
     )
 
 

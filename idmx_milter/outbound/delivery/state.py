@@ -1,15 +1,13 @@
 """What is known of one message's delivery to one domain. Only `machine.apply` makes new states."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
 from idmx_milter.protocol.body import Framing
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.schedule import History
-
-_REPORT_WITHIN = 2  # seconds after which Postfix is fetched to hear an answer that it has missed
+from idmx_milter.protocol.schedule import History, Schedule
 
 
 class State(enum.StrEnum):
@@ -46,7 +44,14 @@ class Recipient(NamedTuple):
 
     @property
     def due(self) -> float:
-        return self.pause.until if self.pause else self.history.due if self.history else 0
+        return max(self.pause.until if self.pause else 0, self.history.due if self.history else 0)
+
+    def last_turn(self, schedule: Schedule) -> float:
+        """When it is to fall back, or to get its last attempt."""
+        if self.state is not State.PENDING or not (history := self.history):
+            return self.due
+        limit = schedule.fallback_window if history.may_fall_back else schedule.give_up
+        return max(self.due, history.first_attempt + min(limit, schedule.give_up))
 
 
 class Request(NamedTuple):
@@ -77,6 +82,8 @@ class Delivery(NamedTuple):
     head: bytes | None = None  # the header block of the open requests
     recipients: Mapping[str, Recipient] = MappingProxyType({})
     requests: Mapping[str, Request] = MappingProxyType({})
+    deferrals: Mapping[str, int] = MappingProxyType({})  # by the request's boundary
+    outage: str = ""  # the endpoint, if the last attempt failed as any message's would have
 
     def in_doubt_at(self, name: str) -> str | None:
         key = self.recipients[name].request
@@ -109,12 +116,17 @@ class Delivery(NamedTuple):
             for recipient in self.recipients.values()
         )
 
-    def wake_at(self, now: float) -> float | None:
+    @property
+    def due(self) -> float | None:
         """When Postfix should bring the message again; None when nothing is left to do."""
-        soon = now + _REPORT_WITHIN
-        times = (
-            recipient.due if recipient.reported_as is not None and recipient.due > now else soon
-            for recipient in self.recipients.values()
-            if not recipient.finished
-        )
+        times = (r.due if r.reported_as is not None else 0 for r in self._unfinished())
         return min(times, default=None) if self.in_queue else None
+
+    def last_turn(self, schedule: Schedule) -> float:
+        """Until when another message may try in its place."""
+        return min(
+            r.last_turn(schedule) if r.reported_as is not None else 0 for r in self._unfinished()
+        )
+
+    def _unfinished(self) -> Iterator[Recipient]:
+        return (recipient for recipient in self.recipients.values() if not recipient.finished)

@@ -167,9 +167,6 @@ class LmtpSession(asyncio.Protocol):
         self._transaction = None
         if self._for_receipts or transaction.is_requeued_receipt:
             self._reply("\r\n".join([_RECEIPT] * len(transaction.recipients)))
-        elif transaction.failure:
-            text = self._faults.report(transaction.forwarded.get("IDENT", ""), transaction.failure)
-            self._reply("\r\n".join([f"452 4.3.1 {text}"] * len(transaction.recipients)))
         else:
             self._deliver(transaction)
 
@@ -183,6 +180,10 @@ class LmtpSession(asyncio.Protocol):
             helo=transaction.forwarded.get("HELO", ""),
             parameters=transaction.parameters,
         )
+        if transaction.failure:
+            text = self._faults.defer(mail, transaction.failure)
+            self._reply("\r\n".join([f"452 4.3.1 {text}"] * len(transaction.recipients)))
+            return
         by_domain: dict[Domain, list[Address]] = defaultdict(list)
         for domain, address in transaction.recipients:
             by_domain[domain].append(address)

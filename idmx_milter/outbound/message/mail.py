@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.identity import Identity, identify, identify_at_milter
-from idmx_milter.outbound.message.trace import Trace, read_trace
+from idmx_milter.outbound.message.trace import Trace, is_received, read_trace
 from idmx_milter.postfix.direct.header_checks import keeps_received
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain, typed_domain
 from idmx_milter.protocol.mailbox import Mailbox
+
+# The milter posts a message with a Received field of its own, since it cannot see Postfix's.
+# If it then leaves the request to the queue, this field of the queued message holds that one.
+POSTED_AS = "X-IDMX-Received"
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,3 +95,28 @@ class Mail:
     @property
     def written_sender(self) -> str:
         return self.sender.written if self.sender else ""
+
+    def own_received(self) -> bytes | None:
+        """The value of the Received field that the milter wrote for this very message."""
+        name = POSTED_AS.encode() + b":" if self.queued else b"Received:"
+        words = (b" (postfix-idmx) ", b" id %s;" % self.identity.submission_id.encode())
+        for field in self.content.fields():
+            if field.startswith(name) and all(word in field for word in words):
+                return field.removeprefix(name)
+        return None
+
+    def as_first_posted(self) -> tuple[bytes, str | None]:
+        """Its header block, and a queue ID if no other message can have both.
+
+        Short queue IDs are reused, but not within the second that a Received field names.
+        """
+        head, identity, own = self.content.head, self.identity, self.own_received()
+        if own and self.queued:
+            postfixs = next(filter(is_received, self.content.fields()), None)
+            head = head.replace(postfixs + b"\r\n", b"", 1) if postfixs else head
+            head = b"Received:%s\r\n" % own + head.replace(
+                b"%s:%s\r\n" % (POSTED_AS.encode(), own), b"", 1
+            )
+        if own or "z" in identity.submission_id:  # only long IDs have that letter
+            return head, identity.submission_id
+        return head, identity.queue_id if self.queued and identity.handles[0].proven else None

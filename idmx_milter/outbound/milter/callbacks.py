@@ -16,7 +16,7 @@ import milter
 
 from idmx_milter.outbound.counts import Counts, MailPath
 from idmx_milter.outbound.message.content import MessageContent
-from idmx_milter.outbound.message.mail import domain_of
+from idmx_milter.outbound.message.mail import POSTED_AS, domain_of
 from idmx_milter.outbound.milter.allowance import Allowances
 from idmx_milter.outbound.milter.direct import DirectDelivery
 from idmx_milter.outbound.milter.prefetch import DISCOVERY_WAIT, RoutePrefetch
@@ -43,7 +43,7 @@ _PROTOCOL = (
     | milter.P_HDR_LEADSPC
 )
 _SLACK = 0.2  # seconds that the event loop has to hand a result over
-_ACTIONS = milter.DELRCPT | milter.SETSYMLIST
+_ACTIONS = milter.ADDHDRS | milter.DELRCPT | milter.SETSYMLIST
 # Asked for by name, so that the operator's milter_*_macros do not matter.
 _MACROS = {
     milter.M_CONNECT: "{daemon_port}",
@@ -191,6 +191,8 @@ class Milter:
         try:
             for path in dict.fromkeys(path.written for path in result.delivered):
                 context.delrcpt(path)
+            if result.leaves_a_request and (received := result.mail.own_received()):
+                context.addheader(POSTED_AS, received.decode().replace("\r\n", "\n"))
             if refusal := result.refusal:
                 context.setreply("550", refusal.dsn, sanitize(refusal.text, 470).replace("%", "%%"))
         except milter.error:

@@ -36,6 +36,14 @@ class DirectResult:
     delivered: list[SmtpPath] = field(default_factory=list)
     refusal: Recipient | None = None  # set only if every recipient was rejected
 
+    @property
+    def leaves_a_request(self) -> bool:
+        """Whether the transport may have to repeat one. A report without entry is of a late one."""
+        return any(
+            report.entry is None or any(each.request for each in report.recipients.values())
+            for report in self.reports.values()
+        )
+
 
 class DirectDelivery:
     def __init__(

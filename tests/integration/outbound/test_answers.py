@@ -4,6 +4,7 @@ All messages are sent at once, and each test then looks at what became of its ow
 """
 
 import asyncio
+import email.utils
 import smtplib
 import ssl
 from dataclasses import dataclass, field
@@ -43,6 +44,16 @@ async def endless(exchange):
         await asyncio.sleep(0)
 
 
+async def accept_in_german(exchange):
+    await exchange.complete.wait()
+    document = {"results": list(map(result, exchange.envelope["to"]))}
+    await exchange.respond(200, document, {"server": b"M\xfcller"})
+
+
+async def from_a_cache(exchange):
+    await capabilities({"date": email.utils.formatdate(usegmt=True), "age": "1800"})(exchange)
+
+
 def only_tls_1_2(context):
     context.maximum_version = ssl.TLSVersion.TLSv1_2
 
@@ -71,13 +82,15 @@ def never_posted(**options):
 
 CASES = {
     "accepted": Case([accept], IDMX),
+    "header-not-ascii": Case([accept_in_german], IDMX),
+    "cached-capabilities": Case([accept], IDMX, options={"capabilities": from_a_cache}),
     "invalid-request": Case([problem(400, "invalid_request")], "5.5.2"),
     "invalid-signature": Case([problem(401, "invalid_signature")], "5.7.7"),
     "policy-rejected": Case([problem(403, "policy_rejected")], "5.7.1"),
     "idempotency-conflict": Case([problem(409, "idempotency_conflict")], "5.5.0"),
     "message-too-large": Case([problem(413, "message_too_large")], "5.3.4"),
     "unknown-4xx": Case([problem(422, "something_new")], "5.0.0"),
-    "bare-404": Case([respond(404, b"<html>")], "5.0.0"),
+    "clock-off": Case([problem(401, "invalid_signature", LONG_AGO)], "5.7.7"),
     "recipient-not-found": Case([each("rejected", "recipient_not_found")], "5.1.1"),
     "recipient-policy": Case([each("rejected", "policy_rejected")], "5.7.1"),
     "recipient-unknown-problem": Case([each("rejected", "something_new")], "5.0.0"),
@@ -96,7 +109,8 @@ CASES = {
     "silence": retried(hang),
     "drip": retried(drip),
     "endless": retried(endless),
-    "clock-off": retried(problem(401, "invalid_signature", LONG_AGO)),
+    "bare-403": retried(respond(403, b"<html>")),
+    "bare-404": retried(respond(404, b"<html>")),
     "mailbox-full": retried(each("deferred", "mailbox_full"), NEW),
     "recipient-rate-limited": retried(each("deferred", "rate_limited"), NEW),
     "recipient-temporary": retried(each("deferred", "temporary_failure"), NEW),
@@ -106,7 +120,9 @@ CASES = {
     "always-429": Case([problem(429, "rate_limited")], EXPIRED, None, SAME),
     "429-then-503": Case([problem(429, "rate_limited"), respond(503)], EXPIRED, None, SAME),
     "always-full": Case([each("deferred", "mailbox_full")], EXPIRED, None, NEW),
-    "always-not-json": Case([respond(200, b"OK")], EXPIRED, None, SAME),
+    "always-413": Case([respond(413, b"<html>")], SMTP, None, SAME),
+    "always-308": Case([respond(308, headers={"location": "/"})], SMTP, None, SAME),
+    "maintenance-page": Case([respond(200, b"<html>")], SMTP, None, SAME),
     "wait-a-week": Case([problem(429, "rate_limited", {"retry-after": "604800"})], EXPIRED),
     "refused-connection": never_posted(up=False),
     "old-tls": never_posted(tls=only_tls_1_2),

@@ -1,35 +1,24 @@
 """The milter's clock jumps ahead for a moment."""
 
-import sys
-
 import pytest
 
 from tests.lab import wait_for
 from tests.lab.answers import accept, problem
+from tests.lab.clock import Clock
 
 DAY = 86_400
-# The product, with a wall clock that is ahead by the seconds in a file.
-AHEAD = """
-import pathlib, time
-from idmx_milter.cli.main import main
-real, file = time.time, pathlib.Path({!r})
-time.time = lambda: real() + int(file.read_text() or 0)
-main()
-"""
 THROTTLE = problem(429, "rate_limited")
 
 
 @pytest.fixture(scope="module")
 def clock(lab):
-    (file := lab.directory / "clock").write_text("0")
-    return file
+    return Clock(lab)
 
 
 @pytest.fixture(scope="module")
 def sender(lab, clock):
-    command = (sys.executable, "-c", AHEAD.format(str(clock)))
     return lab.host(
-        "a.test", sends=True, command=command, config={"testing": {"first_retry": "1h"}}
+        "a.test", sends=True, command=clock.command, config={"testing": {"first_retry": "1h"}}
     )
 
 
@@ -37,19 +26,19 @@ def test_fresh_mail_gets_an_attempt_instead_of_expiring(sender, routed, clock):
     receiver = routed(THROTTLE, accept)
     tag = sender.send(f"bob@{receiver.domain}")
     sender.wait_for_deferral(f"bob@{receiver.domain}")
-    clock.write_text(str(6 * DAY))
+    clock.set_ahead(6 * DAY)
     sender.drain()
-    clock.write_text("0")
+    clock.set_ahead(0)
     assert len(receiver.posts) == 2
     assert not sender.mail(tag)
 
 
 def test_mail_that_was_deferred_meanwhile_does_not_sleep_for_days(sender, routed, clock):
-    clock.write_text(str(6 * DAY))
+    clock.set_ahead(6 * DAY)
     receiver = routed(THROTTLE, accept)
     sender.send(f"bob@{receiver.domain}")
     sender.wait_for_deferral(f"bob@{receiver.domain}")
-    clock.write_text("0")
+    clock.set_ahead(0)
     sender.drain()
     assert len(receiver.posts) == 2
     # Nor does the route count as too new for the milter.
@@ -71,7 +60,7 @@ def test_a_receiver_that_doubts_our_clock_is_no_last_attempt(lab, sender, clock)
     sender.wait_for_deferral("bob@b.test")
     receiver.postconf(smtpd_recipient_restrictions="")
     receiver.reload_postfix()
-    clock.write_text(str(6 * DAY))
+    clock.set_ahead(6 * DAY)
     sender.wait_for_deferral("bob@b.test", "seconds apart")
-    clock.write_text("0")
+    clock.set_ahead(0)
     receiver.wait_for_mail(tag)

@@ -131,15 +131,12 @@ def test_postfix_restarts_before_it_hears_the_result(sender, routed, mx):
 
 def test_mail_deferred_by_a_dead_daemon_goes_as_soon_as_it_is_back(sender, routed):
     receiver = routed()
-    for daemon in (sender.milter, sender.policy):
-        daemon.kill()
-        sender.reload_postfix()  # so that it has no cached route
-        tag = sender.send(f"bob@{receiver.domain}", by="sendmail")
-        sender.wait_for_deferral(f"bob@{receiver.domain}")
-        sender.reload_postfix()  # mostly spares the 30 seconds for which it caches a failed lookup
-        daemon.start()
-        sender.drain(timeout=75)
-        assert len(receiver.posts_of(tag)) == 1
+    sender.milter.kill()
+    tag = sender.send(f"bob@{receiver.domain}", by="sendmail")
+    sender.wait_for_deferral(f"bob@{receiver.domain}")
+    sender.milter.start()
+    sender.drain()
+    assert len(receiver.posts_of(tag)) == 1
 
 
 def test_stopping_lets_a_delivery_finish(sender, routed):

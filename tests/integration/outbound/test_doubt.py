@@ -69,26 +69,28 @@ def test_a_fallback_that_keeps_refusing_is_asked_ever_less_often(sender, routed,
 
 
 @pytest.mark.parametrize("answers_again", [True, False])
-def test_a_wiring_conflict_waits_for_a_request_in_doubt(sender, routed, mx, answers_again):
-    receiver = routed(hang_up)
+@pytest.mark.parametrize("answer", [hang_up, problem(429, "rate_limited")], ids=["lost", "429"])
+def test_a_new_option_of_the_smtp_client_sends_no_committed_mail_by_smtp(
+    sender, routed, mx, answer, answers_again
+):
+    receiver = routed(answer)
     tag = sender.send(to := f"bob@{receiver.domain}")
     sender.wait_for_deferral(to)
     sender.postconf("-P", "smtp/unix/smtp_connect_timeout=20s")
     sender.reload_postfix()
     sender.wait_for_log(receiver.domain, "lack the SMTP client's smtp_connect_timeout")
     tried = len(receiver.posts)
-    wait_for(lambda: len(receiver.posts) > tried + 1, "the request to be repeated", timeout=90)
-    assert receiver.domain in sender.routes()
-    if answers_again:
+    if not answers_again:
+        sender.configure(testing={"fallback_window": "0.1s"})
+    falls_back = answer is hang_up and not answers_again
+    sender.tool("postqueue", "-f")
+    wait_for(lambda: len(receiver.posts) > tried or mx.mail(tag), "the next step")
+    if not falls_back:
         receiver.answers = [accept]
-    else:
-        sender.configure(testing={"fallback_window": "1s"})
-    wait_for(lambda: receiver.domain not in sender.routes(), "the route to end", timeout=90)
-    sender.configure(testing={"fallback_window": "2h"})
+    sender.drain()
+    sender.configure(testing={"fallback_window": "1h"})
     sender.postconf("-PX", "smtp/unix/smtp_connect_timeout")
     sender.reload_postfix()
-    sender.tool("postqueue", "-f")
-    sender.drain()
     mx.drain()
     assert one_request(receiver.posts)
-    assert len(mx.mail(tag)) == (0 if answers_again else 1)
+    assert len(mx.mail(tag)) == falls_back

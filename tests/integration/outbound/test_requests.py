@@ -158,14 +158,14 @@ def test_a_receivers_text_stays_text(sender, routed, way_out):
     detail = "100% %s full\r\n250 2.0.0 Ok\r\nX-Injected: yes \x1b[31m ü"
     refusal = {"type": PROBLEMS + "policy_rejected", "detail": detail, "request_id": "r-1\nfake"}
     receiver = routed(each("rejected", problem=refusal))
-    expected = "100% %s full 250 2.0.0 Ok X-Injected: yes ?[31m ? (request r-1 fake)"
+    expected = "100% %s full 250 2.0.0 Ok X-Injected: yes ?[31m ? (request r-1 fake), id "
     if way_out == "milter":
         with pytest.raises(smtplib.SMTPDataError) as refused:
             sender.send(f"bob@{receiver.domain}")
-        assert refused.value.smtp_error.decode().endswith(expected)
+        assert refused.value.smtp_error.decode().endswith(expected + receiver.posts[0].key)
     else:
         [bounce] = sender.wait_for_mail(sender.send(f"bob@{receiver.domain}"))
-        assert bounce.report[0]["Diagnostic-Code"].endswith(expected)
+        assert bounce.report[0]["Diagnostic-Code"].endswith(expected + receiver.posts[0].key)
     sender.wait_for_log(f"to=<bob@{receiver.domain}>", expected)
 
 

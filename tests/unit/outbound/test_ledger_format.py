@@ -89,6 +89,13 @@ def test_a_ledger_of_format_2_opens_whole(tmp_path):
     assert schema.encode_state(delivery) == stored
 
 
+def test_deferrals_and_the_outage_are_stored(tmp_path):
+    with restored(tmp_path, "ledger-3.sql", schema.MIGRATIONS) as ledger:
+        row = dict(ledger.execute("SELECT * FROM deliveries").fetchone())
+    delivery = schema.decode(row)._replace(deferrals={"idmx-1": 2}, outage="idmx.example.net")
+    assert schema.decode(row | {"state": schema.encode_state(delivery)}) == delivery
+
+
 @pytest.mark.parametrize("migrated", [True, False])
 def test_counts_of_format_2_are_read_before_and_after_the_migration(tmp_path, migrated):
     migrations = schema.MIGRATIONS if migrated else schema.MIGRATIONS[:2]
@@ -109,15 +116,16 @@ def test_a_ledger_of_format_3_opens_whole(tmp_path):
         )
 
 
-def test_pins_and_routes_of_format_1_open_whole(tmp_path):
-    with restored(tmp_path, "discovery-1.sql", store.MIGRATIONS) as discovery:
+@pytest.mark.parametrize("dump", ["discovery-1.sql", "discovery-2.sql"])
+def test_pins_and_routes_open_whole(tmp_path, dump):
+    with restored(tmp_path, dump, store.MIGRATIONS) as discovery:
         pin, route = (
             store.read_pin(discovery, "example.net", 150),
             store.read_route(discovery, "example.net"),
         )
     endpoint = Endpoint("idmx.example.net", 8443, ("198.51.100.9",))
     assert pin == store.Pin("example.net", Advertisement((endpoint,), True), 100, 200)
-    assert route == store.Route("example.net", "why", "basis", 100, 200, None, 150, 110, True)
+    assert route == store.Route("example.net", "why", "basis", 200, None, 150, 110)
 
 
 def test_migrations_run_in_order_and_a_later_format_is_refused_untouched(tmp_path):

@@ -40,8 +40,8 @@ def reported(delivery):
     return apply(delivery, e.Reported(delivery.recipients, "Q1"))
 
 
-SENDING, NOT_TAKEN = e.Sending("k", "one.b.test", PEER), e.NotTaken("k")
-POSTED = [opened(BOB), SENDING]
+POSTING, NOT_TAKEN = e.Posting("k", "one.b.test", PEER), e.NotTaken("k")
+POSTED = [opened(BOB), POSTING]
 STARTS = {
     "new": [],
     "unreached": [attempted(Kind.UNREACHABLE)],
@@ -50,7 +50,7 @@ STARTS = {
     "deferred": [*POSTED, attempted(Kind.DEFERRED)],
     "posting": POSTED,
     "in doubt": [*POSTED, attempted(Kind.UNREACHABLE)],
-    "posting again": [*POSTED, attempted(Kind.UNREACHABLE), SENDING],
+    "posting again": [*POSTED, attempted(Kind.UNREACHABLE), POSTING],
     "accepted": [*POSTED, attempted(Kind.ACCEPTED)],
     "rejected": [*POSTED, attempted(Kind.REJECTED)],
     "to smtp": [e.LeftToSmtp([BOB], "why")],
@@ -97,7 +97,7 @@ def test_the_tables_cover_every_event():
     others = {
         e.Brought,
         e.RequestOpened,
-        e.Sending,
+        e.Posting,
         e.NotTaken,
         e.Reported,
         e.FoundInQueue,
@@ -136,10 +136,10 @@ def test_a_final_state_stays(start, event):
 @pytest.mark.parametrize(
     ("start", "event", "in_doubt_at"),
     [
-        ("open", SENDING, "one.b.test"),
-        ("open", e.Sending("k", "two.b.test", PEER), "two.b.test"),
+        ("open", POSTING, "one.b.test"),
+        ("open", e.Posting("k", "two.b.test", PEER), "two.b.test"),
         ("posting", NOT_TAKEN, None),
-        ("in doubt", SENDING, "one.b.test"),
+        ("in doubt", POSTING, "one.b.test"),
         ("posting again", NOT_TAKEN, "one.b.test"),
     ],
 )
@@ -150,7 +150,7 @@ def test_doubt(start, event, in_doubt_at):
 @pytest.mark.parametrize(
     ("start", "event"),
     [
-        ("in doubt", e.Sending("k", "two.b.test", PEER)),
+        ("in doubt", e.Posting("k", "two.b.test", PEER)),
         *((start, opened(BOB)) for start in ("open", "in doubt", "to smtp", *FINAL_STARTS)),
     ],
 )
@@ -172,10 +172,10 @@ def test_being_brought_again_or_found_changes_only_the_queue_id(start):
 @pytest.mark.parametrize("start", STARTS)
 def test_it_is_woken_until_it_is_finished_or_has_left_the_queue(start):
     old = after(*STARTS[start])
-    assert old.wake_at(NOW) == NOW + 2
-    assert (reported(old).wake_at(NOW) is None) == (start in FINAL_STARTS)
+    assert old.due == 0
+    assert (reported(old).due is None) == (start in FINAL_STARTS)
     gone = apply(old, e.LeftQueue())
-    assert (gone.wake_at(NOW), gone.holds_route) == (None, False)
+    assert (gone.due, gone.holds_route) == (None, False)
     assert apply(gone, e.Brought([BOB], "Q1", NOW)) == old
 
 
@@ -191,7 +191,7 @@ def test_waits_for_a_fault_of_this_host_grow_to_the_longest_delay(start):
     for _ in range(8):
         event = ON_RECIPIENTS["not attempted" if start == "new" else "hand-over failed"]
         delivery = reported(apply(delivery, event))
-        waits.append((delivery.wake_at(NOW) - NOW) / 60)
+        waits.append((delivery.due - NOW) / 60)
     assert waits == [1, 2, 4, 8, 16, 32, 60, 60]
 
 
@@ -229,11 +229,11 @@ def test_plan(start, elapsed, usually, if_smtp_is_preferred):
     assert type(action(delivery, elapsed, smtp_preferred="r")) is if_smtp_is_preferred
     assert type(action(delivery, elapsed, rerouted="r")) is Wait
     relayed = HandOver if usually is Post else usually
-    assert type(action(delivery, elapsed, relayed="r")) is relayed
+    assert type(action(delivery, elapsed, smtp_demanded={BOB: "r"})) is relayed
 
 
 def test_an_address_that_idmx_cannot_carry_goes_by_smtp():
-    assert action(after(), 0, uncarried={BOB: "too long"}) == HandOver("too long")
+    assert action(after(), 0, smtp_demanded={BOB: "too long"}) == HandOver("too long")
 
 
 def test_a_flush_is_an_attempt_unless_the_receiver_asked_for_time():
@@ -245,7 +245,7 @@ def test_a_flush_is_an_attempt_unless_the_receiver_asked_for_time():
     ("start", "elapsed", "end"), [("in doubt", 2 * HOUR, HandOver), ("throttled", 6 * DAY, GiveUp)]
 )
 def test_a_last_attempt_that_fails_ends_it_at_once(start, elapsed, end):
-    failed = after(*STARTS[start], SENDING, attempted(Kind.UNREACHABLE, NOW + elapsed))
+    failed = after(*STARTS[start], POSTING, attempted(Kind.UNREACHABLE, NOW + elapsed))
     assert type(action(failed, elapsed)) is end
 
 
@@ -253,4 +253,19 @@ def test_those_who_share_a_request_share_its_fate_although_one_is_brought():
     both = (BOB, CAROL)
     delivery = after(opened(*both), attempted(Kind.UNREACHABLE, names=both), names=both)
     assert plan(delivery, [BOB], Facts(USUAL), NOW + 60) == dict.fromkeys(both, Post())
-    assert plan(delivery, [BOB], Facts(USUAL, relayed="r"), NOW + 60)[CAROL] == HandOver("r")
+    assert plan(delivery, [BOB], Facts(USUAL, smtp_demanded={BOB: "r"}), NOW + 60)[
+        CAROL
+    ] == HandOver("r")
+
+
+@pytest.mark.parametrize("start", ["throttled", "deferred", "in doubt"])
+def test_committed_mail_goes_on_by_idmx_when_nobody_chose_the_other_route(start):
+    assert action(after(*STARTS[start]), 60, rerouted="r", by_accident=True) == Post()
+    assert type(action(after(*STARTS["unreached"]), 60, rerouted="r", by_accident=True)) is Wait
+
+
+def test_a_fault_of_this_host_neither_shortens_a_wait_nor_is_forgotten_by_a_new_request():
+    throttled = attempted(Kind.UNSETTLED, retry_after=HOUR)
+    assert reported(after(throttled, ON_RECIPIENTS["not attempted"])).due == NOW + HOUR
+    twice = after(ON_RECIPIENTS["not attempted"], opened(BOB), ON_RECIPIENTS["not attempted"])
+    assert reported(twice).due == NOW + 120

@@ -19,7 +19,8 @@ NAMES = ["a@b.test", "b@b.test", "c@b.test"]
 USUAL = Schedule()
 LONGEST_REQUEST = 3 * 3600
 facts = st.sampled_from(
-    [{}] * 5 + [{name: "r"} for name in ("smtp_preferred", "relayed", "rerouted")]
+    [{}] * 5
+    + [{"smtp_preferred": "r"}, {"rerouted": "r"}, {"smtp_demanded": dict.fromkeys(NAMES, "r")}]
 )
 # What becomes of one POST, and the outcome that the sender records for it.
 FATES = {
@@ -33,13 +34,13 @@ FATES = {
 RESULTS = [Kind.ACCEPTED, Kind.REJECTED, Kind.DEFERRED]
 
 
-def through_the_ledger(delivery, now):
+def through_the_ledger(delivery):
     columns = {
         **{
             name: getattr(delivery, name) for name in ("fingerprint", "domain", "token", "queue_id")
         },
         "head": delivery.head,
-        "wake_at": delivery.wake_at(now),
+        "wake_at": delivery.due,
         "state": schema.encode_state(delivery),
     }
     return schema.decode(columns)
@@ -72,7 +73,7 @@ class Lives(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        self.delivery = through_the_ledger(self.delivery, self.now)
+        self.delivery = through_the_ledger(self.delivery)
 
     @rule()
     def postfix_hears(self):
@@ -115,7 +116,7 @@ class Lives(RuleBasedStateMachine):
         return [name for name, action in actions.items() if action == Post()]
 
     def check_smtp_is_allowed(self, name, facts):
-        if "relayed" not in facts:
+        if "smtp_demanded" not in facts:
             assert name not in self.turned_away
             if name in self.unanswered:
                 assert self.now - self.first_tried[name] >= USUAL.fallback_window
@@ -124,7 +125,7 @@ class Lives(RuleBasedStateMachine):
         """Nothing else has happened to them since the last one, or `last_wait` would be gone."""
         self.apply(event)
         for name in names:
-            wait = self.delivery.recipients[name].due - self.now
+            wait = self.delivery.recipients[name].pause.until - self.now
             assert self.last_wait.get(name, 0) <= wait <= USUAL.longest_delay
             self.last_wait[name] = wait
 
@@ -155,7 +156,7 @@ class Lives(RuleBasedStateMachine):
         sent = (key, request.framing, self.delivery.head_of(key), endpoint)
         assert sent[2] == f"head {key}".encode()
         assert all(self.unanswered.get(name, sent) == sent for name in names)
-        self.apply(e.Sending(key, endpoint, (endpoint, 443, "192.0.2.1")))
+        self.apply(e.Posting(key, endpoint, (endpoint, 443, "192.0.2.1")))
         fate = data.draw(st.sampled_from(list(FATES)))
         if fate in ("no connection", "503", "429"):
             self.apply(e.NotTaken(key))
@@ -211,7 +212,7 @@ class Lives(RuleBasedStateMachine):
     @invariant()
     def unfinished_mail_is_woken(self):
         if not all(recipient.finished for recipient in self.delivery.recipients.values()):
-            assert self.delivery.wake_at(self.now) <= self.now + LONGEST_REQUEST
+            assert self.delivery.due <= self.now + LONGEST_REQUEST
 
 
 TestLives = Lives.TestCase

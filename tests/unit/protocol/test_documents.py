@@ -159,6 +159,8 @@ def test_a_cached_response_is_not_a_slow_clock():
     fields = {"date": "Thu, 31 Dec 2026 11:00:00 GMT"}
     assert Response(200, fields, b"").clock_offset(NOON) == -3600
     assert Response(200, fields | {"age": "3600"}, b"").clock_offset(NOON) == 0
+    assert Response(200, fields | {"age": "1800"}, b"").clock_offset(NOON - 3600) == 0
+    assert Response(200, fields | {"age": "1800"}, b"").clock_offset(NOON - 4000) == 400
     assert Response(200, {}, b"").clock_offset(NOON) == 0
 
 

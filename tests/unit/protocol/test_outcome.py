@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from idmx_milter.protocol.mailbox import Mailbox
-from idmx_milter.protocol.outcome import Kind, read_answer, too_large
+from idmx_milter.protocol.outcome import Kind, read_answer, too_large, took_nothing
 from idmx_milter.protocol.problems import PROBLEM_TYPES
 from idmx_milter.protocol.response import Response
 from tests.lab.answers import PROBLEMS, result
@@ -76,14 +76,29 @@ def test_a_request_level_problem_applies_to_everyone(status, identifier, kind, d
     ("statuses", "kind"),
     [
         ((500, 502, 503, 504), Kind.UNREACHABLE),
-        ((400, 403, 404, 413), Kind.REJECTED),
-        ((201, 202, 204, 301, 307, 408, 421, 425, 429), Kind.UNSETTLED),
+        ((200, 204, 301, 308, 400, 401, 403, 404, 408, 413, 421), Kind.UNREACHABLE),
+        ((429,), Kind.UNSETTLED),
     ],
 )
 def test_a_status_without_a_problem_document(statuses, kind):
     for status in statuses:
-        for body in (b"", b"<html>", {"results": [result(BOB), result(CAROL)]}):
+        for body in (b"", b"<html>", b"[]", b'{"results":[{', {"results": {}}, {"type": "error"}):
             assert [outcome.kind for outcome in outcomes(status, body)] == [kind, kind]
+
+
+def test_a_problem_document_of_any_type_counts():
+    declared = {"content-type": "Application/Problem+JSON; charset=utf-8"}
+    assert outcomes(403, {"title": "No"}, declared)[0].kind is Kind.REJECTED
+    assert outcomes(403, b"<html>", declared)[0].kind is Kind.UNREACHABLE
+    assert outcomes(308, {"type": PROBLEMS + "policy_rejected"})[0].kind is Kind.UNREACHABLE
+
+
+def test_which_answers_leave_no_doubt():
+    bare = [
+        status for status in (200, 204, 308, 404, 502) if took_nothing(Response(status, {}, b""))
+    ]
+    document = json.dumps({"type": PROBLEMS + "temporary_failure"}).encode()
+    assert (bare, took_nothing(Response(503, {}, document))) == ([308, 404], True)
 
 
 @pytest.mark.parametrize(("status", "identifier", "kind", "dsn"), PER_RECIPIENT)
@@ -92,11 +107,9 @@ def test_a_result_applies_to_its_recipient(status, identifier, kind, dsn):
     assert (bob.kind, bob.dsn, carol.kind) == (kind, dsn, Kind.ACCEPTED)
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"OK", b"[]", b'{"results":[{', {}, {"results": {}}, {"results": []}]
-)
-def test_a_200_without_results_settles_nothing(body):
-    assert [outcome.kind for outcome in outcomes(200, body)] == [Kind.UNSETTLED] * 2
+@pytest.mark.parametrize(("status", "results"), [(200, []), (202, [result(BOB), result(CAROL)])])
+def test_results_that_settle_nothing(status, results):
+    assert [each.kind for each in outcomes(status, {"results": results})] == [Kind.UNSETTLED] * 2
 
 
 @pytest.mark.parametrize(

@@ -109,8 +109,7 @@ class DirectDelivery:
         self, submission: Submission, sender: Address | None, port: Port, postfix: PostfixSnapshot
     ) -> Spellings:
         """The recipients on whom nothing in Postfix could still act."""
-        # A stranger's null sender gets no mark, and may meet checks that trusted clients skip.
-        if not (port.clear and submission.queue_id and (sender or submission.authenticated)):
+        if not (port.clear and submission.queue_id):
             return {}
         domains = {target.domain for target in submission.targets if target.domain}
         chosen = _plain_recipients(

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from idmx_milter.postfix.settings.instance import PostfixError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.syntax import is_table, table_type, with_files_read, without_proxy
-from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain, spellings, typed_domain
 
 HOSTING_LISTS = ("mydestination", "virtual_alias_domains", "virtual_mailbox_domains")
@@ -38,11 +37,11 @@ def hosted(snapshot: PostfixSnapshot, domains: Collection[Domain]) -> set[Domain
     return found
 
 
-def list_hosted(snapshot: PostfixSnapshot) -> DomainListing:
+def list_hosted(snapshot: PostfixSnapshot, lists: Sequence[str] = HOSTING_LISTS) -> DomainListing:
     """Blocks. Raises OSError."""
     names: list[str] = []
     unlistable = []
-    for parameter in HOSTING_LISTS:
+    for parameter in lists:
         excluded = set()
         for entry, includes in _entries(snapshot.routing.items(parameter)):
             keys = _domain_keys(snapshot, entry) if is_table(entry) else [entry]
@@ -53,12 +52,6 @@ def list_hosted(snapshot: PostfixSnapshot) -> DomainListing:
             else:
                 names += [key for key in keys if key.lower() not in excluded]
     return DomainListing(public_domains(names), list(dict.fromkeys(unlistable)))
-
-
-def written_names(settings: Settings) -> list[str]:
-    """The entries of the hosting lists that are no tables, with plain files read."""
-    entries = (_entries(settings.items(name)) for name in HOSTING_LISTS)
-    return [entry for listed in entries for entry, _ in listed if not is_table(entry)]
 
 
 def public_domains(names: Sequence[str]) -> list[Domain]:

@@ -102,9 +102,7 @@ def general_ruling(snapshot: PostfixSnapshot, override_relayhost: bool) -> Rulin
     if (service := settings.service(transport)) and service.command in SENDS_NO_MAIL:
         return Ruling(Obstacle.ROUTE, f"default_transport is {transport}, which sends no mail")
     if not override_relayhost and (relay := _general_route(snapshot)):
-        return Ruling(
-            Obstacle.RELAY, f"{relay}; outbound.override_relayhost = true would allow IDMX"
-        )
+        return Ruling(Obstacle.RELAY, relay)
     if stale := stale_copy_in(snapshot):
         return Ruling(Obstacle.STALE, stale)
     return None

@@ -53,8 +53,6 @@ class PostfixSnapshot:
         self.smtp = settings.seen_by(settings.smtp_service)
         checks = (settings.seen_by(s).items(name) for s in settings.services for name in _CHECKS)
         self._files += _files_of(table for tables in checks for table in tables)
-        self._stamps += self._stamp()[2:]
-        self.rules_changed_at = max(self._stamps) / 1e9  # of all that bears on the border
         entries = [e for name in _WATCHED for e in self.routing.items(name) + self.smtp.items(name)]
         self._files += _files_of(entries)
         self._stamps += self._stamp()[len(self._stamps) :]

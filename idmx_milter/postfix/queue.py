@@ -58,15 +58,18 @@ def retry_now(postfix: Postfix, queue_id: str) -> None:
 
 
 def is_bound_for(postfix: Postfix, transport: str) -> bool:
-    """Whether a queued message names `transport`, or a clone beside it, as its content filter."""
+    return any(bound_for(postfix, transport))
+
+
+def bound_for(postfix: Postfix, transport: str) -> Iterator[str]:
+    """The IDs of the messages that name `transport`, or a clone of it, as their content filter."""
     for message in list(list_queue(postfix)):
         try:
             envelope = postfix.run("postcat", "-qe", message.queue_id)
         except PostfixError:
             continue  # it has just left
         if f"\ncontent_filter: {transport}" in envelope:
-            return True
-    return False
+            yield message.queue_id
 
 
 class Postqueue:

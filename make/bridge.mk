@@ -1,1 +1,1 @@
-TEST_PACKAGES += haproxy
+TEST_PACKAGES += haproxy postgrey postfix-policyd-spf-python

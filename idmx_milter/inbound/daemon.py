@@ -7,32 +7,30 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from pathlib import Path
 
 from idmx_milter.config.load import reload_config
 from idmx_milter.config.model import Config, Inbound
 from idmx_milter.inbound import report
 from idmx_milter.inbound.admission import Admission
-from idmx_milter.inbound.context import BridgeContext
+from idmx_milter.inbound.context import LiveContext, inbound_of
+from idmx_milter.inbound.counts import DailyCounts
+from idmx_milter.inbound.http import handover
 from idmx_milter.inbound.http.app import App
 from idmx_milter.inbound.http.connections import Connections
 from idmx_milter.inbound.http.descriptors import Descriptors
 from idmx_milter.inbound.http.port import Port
-from idmx_milter.inbound.inject.choice import postfix_problem
 from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.inbound.reception import Reception
-from idmx_milter.inbound.stamp import stamp
+from idmx_milter.inbound.senders import Senders
+from idmx_milter.inbound.served import Served
 from idmx_milter.inbound.store.base import Store, StoreError
 from idmx_milter.inbound.store.idempotency import Idempotency
 from idmx_milter.inbound.store.sqlite_store import SqliteStore
 from idmx_milter.inbound.verifier import Verifier
-from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.names import KEEPER_SOCKET
-from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.runtime.chores import Chores
 from idmx_milter.runtime.daemon import Daemon, InstanceLock, only_instance
 from idmx_milter.runtime.errors import OperatorError
-from idmx_milter.runtime.maillog import start_logging
 from idmx_milter.runtime.metrics import serve_metrics
 from idmx_milter.runtime.state_directory import own_directory
 
@@ -42,61 +40,61 @@ CHORE_INTERVAL = 1
 UPLOAD_GRACE = 30
 INJECTION_GRACE = 30
 _FLUSH_GRACE = 1
+_MOMENT = 0.5
 _fixed_at_start = attrgetter("listen", "tls", "store", "store_persistence")
 
 
 async def serve(config: Config) -> None:
-    inbound = _inbound_of(config)
+    inbound = inbound_of(config)
     daemon = Daemon(config.path, config.testing)
-    postfix = Postfix(config.postfix_dir)
-    postfix_stamp = stamp(*_files_of(postfix))
-    settings = postfix.settings()
-    start_logging("bridge", settings["myhostname"], settings.postlog_socket)
-    own_directory(config.inbound_dir)
-    with only_instance(config.inbound_dir, "bridge") as lock:
+    keeper = ResultKeeper()
+    context = LiveContext(config, keeper)
+    own_directory(directory := config.inbound_dir)
+    with only_instance(directory, "bridge") as lock:
         async with contextlib.aclosing(await _open_store(config)) as store:
             idempotency, admission = Idempotency(store), Admission(store)
-            reception = Reception(Verifier(store), idempotency, admission)
+            served, senders = Served(directory), Senders(directory)
+            reception = Reception(Verifier(store), idempotency, admission, served, senders)
             connections = Connections(Descriptors())
-            keeper = ResultKeeper()
-            app = App(_checked_context(config, settings, keeper), reception, connections)
+            app = App(context, reception, connections)
             bridge = Bridge(
-                config=config,
-                postfix=postfix,
-                postfix_stamp=postfix_stamp,
+                context=context,
                 store=store,
                 idempotency=idempotency,
                 admission=admission,
                 reception=reception,
                 connections=connections,
                 keeper=keeper,
+                served=served,
+                savers=[served.save, senders.save, DailyCounts(directory, report.totals).save],
                 app=app,
                 port=Port(app, inbound),
             )
             serve_metrics(config.metrics, "bridge")
-            async with keeper.serving(settings.queue_directory / KEEPER_SOCKET):
-                await bridge.run(daemon, lock)
+            await bridge.run(daemon, lock)
 
 
 @dataclass(kw_only=True)
 class Bridge:
-    config: Config
-    postfix: Postfix
-    postfix_stamp: object
+    context: LiveContext
     store: Store
     idempotency: Idempotency
     admission: Admission
     reception: Reception
     connections: Connections
     keeper: ResultKeeper
+    served: Served
+    savers: list[Callable[[], None]]
     app: App
     port: Port
 
     @property
     def _inbound(self) -> Inbound:
-        return _inbound_of(self.config)
+        return self.context.last.inbound
 
     async def run(self, daemon: Daemon, lock: InstanceLock) -> None:
+        with contextlib.suppress(OperatorError):  # mail flows without it; the chore says why
+            await self._listen_as_keeper()
         await self.port.keep_open()
         if self._inbound.inject == "sendmail":
             log.warning('with inject = "sendmail", smtpd\'s filters see recipients but no content')
@@ -106,10 +104,10 @@ class Bridge:
         )
         chores.every(CHORE_INTERVAL, "Postfix's settings", self._follow_postfix)
         chores.every(CHORE_INTERVAL, "connections", lambda: self.connections.thin(self._inbound))
-        chores.every(CHORE_INTERVAL, "the keeper's socket", self.keeper.listen)
+        chores.every(CHORE_INTERVAL, "the keeper's socket", self._listen_as_keeper)
         chores.every(CHORE_INTERVAL, "the lock", lock.keep)
         during_drain.every(CHORE_INTERVAL, "store", self._maintain_store)
-        during_drain.every(0, "counts and metrics", report.ReportUpkeep(self.config).run)
+        during_drain.every(2 * CHORE_INTERVAL, "counts", self._save_notes)
         await daemon.serve(self._reload)
         chores.cancel()
         await self._drain()
@@ -118,27 +116,29 @@ class Bridge:
             await self.idempotency.catch_up()
         except StoreError as error:
             log.error("some deliveries have no record, so a retry could double them: %s", error)
+        self.served.note(self._inbound.domains)  # the next bridge may have fewer
+        try:
+            await self._save_notes()
+        except OSError as error:
+            log.warning("counts: %s", error)
 
     async def _reload(self) -> None:
-        config = reload_config(self.config)
-        inbound = _inbound_of(config)
-        if _fixed_at_start(inbound) != _fixed_at_start(self._inbound):
+        config = await asyncio.to_thread(reload_config, self.context.last.config)
+        old, new = self._inbound, inbound_of(config)
+        if _fixed_at_start(new) != _fixed_at_start(old):
             raise OperatorError("inbound.listen, tls, store and store_persistence need a restart")
-        context = _checked_context(
-            config, await asyncio.to_thread(self.postfix.settings), self.keeper
-        )
-        self.port.configure(inbound)
-        self.config, self.app.context = config, context
+        await self.context.reload(config, before=lambda: self.port.configure(new))
+        self.served.note(old.domains - new.domains)
 
     async def _follow_postfix(self) -> None:
-        if (current := stamp(*_files_of(self.postfix))) != self.postfix_stamp:
-            settings = await asyncio.to_thread(self.postfix.settings)
-            if stamp(*_files_of(self.postfix)) != current:
-                return  # a reload may have brought newer ones meanwhile
-            self.postfix_stamp = current
-            self.app.context = BridgeContext(self.config, self._inbound, settings, self.keeper)
-            if problem := postfix_problem(self._inbound, settings):
-                log.warning("%s", problem)
+        await self.context.current()
+
+    async def _listen_as_keeper(self) -> None:
+        await self.keeper.listen(self.context.queue_directory / KEEPER_SOCKET)
+
+    async def _save_notes(self) -> None:
+        for save in self.savers:
+            save()
 
     async def _maintain_store(self) -> None:
         try:
@@ -153,6 +153,11 @@ class Bridge:
 
     async def _drain(self) -> None:
         """Uploads get time to finish. Those that miss it are sent again by their senders."""
+        if handover.is_possible():
+            # Once we stop serving, newcomers wait for as long as the slowest upload takes.
+            stopped_at = time.monotonic()
+            await _until(lambda: not self._has_slow_request(stopped_at), UPLOAD_GRACE)
+            await self.port.hand_over()
         self.port.drain()
         await _until(lambda: not self.app.running, UPLOAD_GRACE)
         await _until(lambda: self.port.drained, _FLUSH_GRACE)
@@ -161,15 +166,13 @@ class Bridge:
             await _until(lambda: not self.reception.injecting, INJECTION_GRACE)
             await asyncio.sleep(_FLUSH_GRACE)
 
-
-def _inbound_of(config: Config) -> Inbound:
-    if config.inbound is None:
-        raise OperatorError(f"{config.path} has no [inbound] table, so there is nothing to receive")
-    return config.inbound
+    def _has_slow_request(self, stopped_at: float) -> bool:
+        lately = max(stopped_at, time.monotonic() - _MOMENT)
+        return any(request.began < lately for request in self.app.running.values())
 
 
 async def _open_store(config: Config) -> Store:
-    inbound = _inbound_of(config)
+    inbound = inbound_of(config)
     if inbound.store is None:
         return SqliteStore(config.inbound_dir)
     from idmx_milter.inbound.store.redis_store import RedisStore, UnsafeStore
@@ -183,17 +186,6 @@ async def _open_store(config: Config) -> Store:
     except StoreError:
         pass  # logged by the first round of upkeep; senders get 503 until it is there
     return store
-
-
-def _checked_context(config: Config, settings: Settings, keeper: ResultKeeper) -> BridgeContext:
-    inbound = _inbound_of(config)
-    if problem := postfix_problem(inbound, settings):
-        raise OperatorError(problem)
-    return BridgeContext(config, inbound, settings, keeper)
-
-
-def _files_of(postfix: Postfix) -> list[Path]:
-    return [postfix.config_dir / name for name in ("main.cf", "master.cf")]
 
 
 async def _until(condition: Callable[[], bool], timeout: float) -> None:

@@ -1,5 +1,6 @@
 """One delivery, from its signature to the results (delivery §2 to §5)."""
 
+import asyncio
 import functools
 import hashlib
 import re
@@ -8,18 +9,31 @@ from email.utils import formatdate
 
 from idmx_milter.inbound import report
 from idmx_milter.inbound.admission import Admission
-from idmx_milter.inbound.context import BridgeContext
+from idmx_milter.inbound.context import BridgeContext, LiveContext
 from idmx_milter.inbound.head_start import HeadStart
-from idmx_milter.inbound.inject.injection import ROUTED, Arrival, Unavailable, is_routed, verdict
+from idmx_milter.inbound.inject.injection import (
+    ROUTED,
+    Arrival,
+    Unavailable,
+    is_relay_denied,
+    is_routed,
+    is_unknown_user,
+    verdict,
+)
+from idmx_milter.inbound.inject.turns import AT_ONCE, Turn
 from idmx_milter.inbound.quota import Quota
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.inbound.request import HttpRequest
+from idmx_milter.inbound.senders import Senders, is_listed
+from idmx_milter.inbound.served import Served
 from idmx_milter.inbound.store.base import Record, StoreError, Taken
 from idmx_milter.inbound.store.idempotency import Idempotency
 from idmx_milter.inbound.upload import Upload
 from idmx_milter.inbound.verifier import Verifier
+from idmx_milter.postfix.settings.instance import PostfixError
 from idmx_milter.postfix.smtp.client import Reply
 from idmx_milter.protocol.body import BodyError, boundary_of
+from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.envelope import Envelope
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.results import Status, encode_results, result_entry
@@ -33,61 +47,80 @@ _LENGTH = re.compile(r"[0-9]{1,20}")
 
 
 class Reception:
-    def __init__(self, verifier: Verifier, idempotency: Idempotency, admission: Admission) -> None:
+    def __init__(
+        self,
+        verifier: Verifier,
+        idempotency: Idempotency,
+        admission: Admission,
+        served: Served,
+        senders: Senders,
+    ) -> None:
         self.injecting = 0
         self.closed = False  # to messages that Postfix has not yet been offered
         self._verifier = verifier
         self._idempotency = idempotency
         self._admission = admission
+        self._served = served
+        self._senders = senders
+        self._turns = asyncio.Semaphore(AT_ONCE)
         self._requests = Quota("requests in flight", shares=4)
         self._spool = Quota("spool space", shares=2)
         report.IN_FLIGHT.set_function(lambda: self._requests.used)
         report.SPOOL.set_function(lambda: self._spool.used)
 
-    async def receive(self, request: HttpRequest, context: BridgeContext) -> bytes:
+    async def receive(self, request: HttpRequest, context: LiveContext) -> bytes:
         """The body of the 200 response. Anything else is a Refusal."""
         try:
             return await self._receive(request, context)
+        except Refusal as refusal:
+            if request.signer and not refusal.code.type.temporary:
+                self._senders.count(request.signer.domain, accepted=False)
+            raise
         except Taken:
             raise Refusal(Code.IN_PROGRESS, "a request with this key is under way") from None
         except StoreError as error:
             detail = "the record of deliveries is out of reach"
             raise Refusal(Code.STORAGE_UNAVAILABLE, detail, cause=error) from None
-        except Unavailable as error:
+        except (Unavailable, PostfixError) as error:
             detail = "the mail system is not taking messages now"
             raise Refusal(Code.POSTFIX_UNAVAILABLE, detail, cause=error) from None
 
-    async def _receive(self, request: HttpRequest, context: BridgeContext) -> bytes:
-        key, length = _key_and_length(request, context)
-        claim = await self._verifier.verify(request, context.inbound)
+    async def _receive(self, request: HttpRequest, live: LiveContext) -> bytes:
+        key, length = _key_and_length(request, live.last)
+        claim = await self._verifier.verify(request, live.last.inbound)
         request.signer = claim.key_id
-        domain, limits = claim.key_id.domain, context.inbound.limits
+        domain, limits = claim.key_id.domain, live.last.inbound.limits
         name = f"{domain}/{key}"
         with self._requests.hold(request, 1, limits.requests_in_flight):
             async with self._idempotency.claim(name) as earlier:
                 if earlier:
-                    return await _replay(request, context, claim, length, earlier)
+                    return await _replay(request, live.last, claim, length, earlier)
+                if is_listed(domain, live.last.inbound.block):
+                    raise Refusal(Code.SENDER_BLOCKED, f"this server takes no mail from {domain}")
                 await self._admission.admit(request, domain, limits)
                 with self._spool.hold(request, length, limits.spool_size):
-                    return await self._take(request, context, claim, length, name)
+                    return await self._take(request, await live.current(), claim, length, name)
 
     async def _take(
         self, request: HttpRequest, context: BridgeContext, claim: Claim, length: int, name: str
     ) -> bytes:
         limits, content = context.inbound.limits, Spool(context.spool_directory)
-        head_start = HeadStart(context.injector, request, length, content)
+        head_start, turn = HeadStart(context.injector, request, length, content), Turn(self._turns)
         try:
             upload = _upload(request, context, claim, content)
             async for piece in request.body(length, limits.body_timeout):
                 upload.feed(piece)
-                head_start.follow(lambda: _arrival(request, context, claim, upload)[1])
+                head_start.follow(lambda: self._arrival(request, context, claim, upload, turn)[1])
             _check_digest(claim, upload.digest.digest())
             upload.finish()
-            envelope, arrival = _arrival(request, context, claim, upload)
+            envelope, arrival = self._arrival(request, context, claim, upload, turn)
+            if arrival.recipients and await context.departures.get(envelope.domain):
+                raise await self._departure(envelope.domain, context, arrival)
             self._admission.reserve_record(request, envelope, limits)
             await self._idempotency.confirm(name)
             return await self._deliver(request, context, envelope, arrival, head_start, name, claim)
         finally:
+            turn.end()
             head_start.close()
             content.close()
 
@@ -104,25 +137,66 @@ class Reception:
         """Runs to its end even if the sender has gone, whose retry then finds the record."""
         if self.closed:
             raise Refusal(Code.BUSY, "this server is shutting down")
+        inbound, domain = context.inbound, envelope.domain
         self.injecting += 1
         try:
             replies = dict.fromkeys(envelope.recipients, ROUTED)
             verdicts = await head_start.inject(arrival) if arrival.recipients else []
             replies.update(zip(arrival.recipients, verdicts, strict=True))
             rejections = sum(map(_is_rejection, replies.values()))
-            self._admission.count_rejections(request, rejections, context.inbound.limits)
-            if not context.inbound.domains and _is_not_ours(verdicts):
-                raise _relay_refusal(envelope, verdicts)
+            self._admission.count_rejections(request, rejections, inbound.limits)
+            denied = verdicts and all(map(is_relay_denied, verdicts))
+            if denied and (not inbound.domains or self._was_served(domain, context)):
+                raise _not_served(domain, self._was_served(domain, context))
             response = encode_results(_result(to, said, request) for to, said in replies.items())
             await self._idempotency.remember(name, Record(claim.sha256, response))
         finally:
             self.injecting -= 1
+        statuses = {verdict(reply)[0] for reply in replies.values()}
+        if accepted := Status.ACCEPTED in statuses:
+            self._served.note([domain])
+        if accepted or Status.DEFERRED not in statuses:
+            self._senders.count(arrival.signing_domain, accepted)
         report.delivery(request, envelope.sender, replies, context.injector.relay)
         return response
 
+    def _arrival(
+        self, request: HttpRequest, context: BridgeContext, claim: Claim, upload: Upload, turn: Turn
+    ) -> tuple[Envelope, Arrival]:
+        request.envelope = envelope = upload.envelope(context.capabilities.max_recipients)
+        try:
+            claim.check_sender(envelope.sender)
+        except SignatureError as error:
+            raise Refusal(Code.SENDER_MISMATCH, error) from None
+        if context.inbound.domains and envelope.domain not in context.inbound.domains:
+            raise _not_served(envelope.domain, self._was_served(envelope.domain, context))
+        return envelope, Arrival(
+            request.address,
+            claim.key_id.domain,
+            envelope.sender,
+            tuple(to for to in envelope.recipients if not is_routed(to)),
+            upload.content,
+            upload.eight_bit,
+            turn,
+        )
+
+    def _was_served(self, domain: Domain, context: BridgeContext) -> bool:
+        return self._served.within(domain, context.inbound.pin_max_age)
+
+    async def _departure(self, domain: Domain, context: BridgeContext, arrival: Arrival) -> Refusal:
+        """For a domain whose records lead elsewhere. Postfix may still list it."""
+        if self._was_served(domain, context) or context.inbound.domains:
+            return _not_served(domain, was_served=True)
+        replies = await context.injector.check(arrival)
+        known = (r.code < 500 or is_unknown_user(r) for r in replies if not is_relay_denied(r))
+        return _not_served(domain, any(known))
+
 
 def _key_and_length(request: HttpRequest, context: BridgeContext) -> tuple[str, int]:
-    key, length = request.head.field("idempotency-key"), request.head.field("content-length")
+    head = request.head
+    key, length = head.field("idempotency-key"), head.field("content-length")
+    if not (head.field("signature") and head.field("signature-input")):
+        raise Refusal(Code.INVALID_SIGNATURE, "the request is not signed")
     if not _LENGTH.fullmatch(length):
         raise Refusal(Code.INVALID_HEADER, "Content-Length is required")
     if int(length) > (largest := context.capabilities.max_message_size):
@@ -167,45 +241,12 @@ def _date(second: int) -> str:
     return formatdate(second, localtime=True)
 
 
-def _arrival(
-    request: HttpRequest, context: BridgeContext, claim: Claim, upload: Upload
-) -> tuple[Envelope, Arrival]:
-    envelope = upload.envelope(context.capabilities.max_recipients)
-    try:
-        claim.check_sender(envelope.sender)
-    except SignatureError as error:
-        raise Refusal(Code.SENDER_MISMATCH, error) from None
-    if context.inbound.domains and envelope.domain not in context.inbound.domains:
-        raise _not_served(envelope)
-    return envelope, Arrival(
-        request.address,
-        claim.key_id.domain,
-        envelope.sender,
-        tuple(to for to in envelope.recipients if not is_routed(to)),
-        upload.content,
-        upload.eight_bit,
-    )
-
-
-def _not_served(envelope: Envelope) -> Refusal:
-    return Refusal(Code.DOMAIN_NOT_SERVED, f"this server takes no mail for {envelope.domain}")
-
-
-def _relay_refusal(envelope: Envelope, verdicts: list[Reply]) -> Refusal:
-    """What port 25 defers may be a slip in its list of domains, and must not bounce."""
-    if all(reply.code >= 500 for reply in verdicts):
-        return _not_served(envelope)
-    detail = f"this server takes no mail for {envelope.domain} now"
-    return Refusal(Code.DOMAIN_DEFERRED, detail, retry_after=60)
-
-
-def _is_not_ours(verdicts: list[Reply]) -> bool:
-    return bool(verdicts) and all(map(_is_relay_denied, verdicts))
-
-
-def _is_relay_denied(reply: Reply) -> bool:
-    """From reject_unauth_destination, or with 454 from defer_unauth_destination, the default."""
-    return not reply.ok and reply.lines[0].endswith(">: Relay access denied")
+def _not_served(domain: Domain, was_served: bool) -> Refusal:
+    """Senders may have a pin for a domain that was ours. After a 503, SMTP finds its home."""
+    if was_served:
+        detail = f"this server takes no mail for {domain} now"
+        return Refusal(Code.DOMAIN_DEFERRED, detail, retry_after=60)
+    return Refusal(Code.DOMAIN_NOT_SERVED, f"this server takes no mail for {domain}")
 
 
 def _check_digest(claim: Claim, sha256: bytes) -> None:
@@ -216,9 +257,7 @@ def _check_digest(claim: Claim, sha256: bytes) -> None:
 
 
 def _is_rejection(reply: Reply) -> bool:
-    """Also an unknown user whom Postfix is set to refuse with 450."""
-    refused = verdict(reply)[0] is Status.REJECTED or reply.dsn == "4.1.1"
-    return not reply.ok and (refused or _is_relay_denied(reply))
+    return verdict(reply)[0] is Status.REJECTED or is_unknown_user(reply) or is_relay_denied(reply)
 
 
 def _result(recipient: Mailbox, reply: Reply, request: HttpRequest) -> dict[str, object]:

@@ -22,6 +22,7 @@ class Code(enum.Enum):
     DIGEST_MISMATCH = enum.auto(), problems.INVALID_SIGNATURE
     SENDER_MISMATCH = enum.auto(), problems.INVALID_SIGNATURE
     DOMAIN_NOT_SERVED = enum.auto(), problems.POLICY_REJECTED
+    SENDER_BLOCKED = enum.auto(), problems.POLICY_REJECTED
     UNSUPPORTED_VERSION = enum.auto(), problems.UNSUPPORTED_VERSION
     IDEMPOTENCY_CONFLICT = enum.auto(), problems.IDEMPOTENCY_CONFLICT
     MESSAGE_TOO_LARGE = enum.auto(), problems.MESSAGE_TOO_LARGE
@@ -39,6 +40,7 @@ class Code(enum.Enum):
     PROXY_REQUIRED = enum.auto(), problems.TEMPORARY_FAILURE
     POSTFIX_UNAVAILABLE = enum.auto(), problems.TEMPORARY_FAILURE
     HELO_REFUSED = enum.auto(), problems.TEMPORARY_FAILURE
+    VERDICT_IN_DOUBT = enum.auto(), problems.TEMPORARY_FAILURE
     DOMAIN_DEFERRED = enum.auto(), problems.TEMPORARY_FAILURE
     INTERNAL_ERROR = enum.auto(), problems.TEMPORARY_FAILURE
     # Per recipient

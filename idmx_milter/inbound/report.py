@@ -1,6 +1,5 @@
 """The bridge's log lines and metrics. No label holds anything that a sender chose."""
 
-import asyncio
 import collections
 import logging
 import math
@@ -9,16 +8,9 @@ from collections.abc import Mapping
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from idmx_milter.config.model import Config
-from idmx_milter.inbound.counts import DailyCounts
-from idmx_milter.inbound.inject.choice import postfix_problem
 from idmx_milter.inbound.inject.injection import verdict
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.inbound.request import HttpRequest
-from idmx_milter.inbound.stamp import stamp
-from idmx_milter.postfix import wiring_faults
-from idmx_milter.postfix.settings import names
-from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.smtp.client import Reply
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.results import Status
@@ -89,41 +81,17 @@ def capabilities() -> None:
 
 def refusal(request: HttpRequest, refused: Refusal) -> None:
     _BY_RESULT[str(refused.code)].inc()
-    log.log(
-        logging.WARNING if refused.code in _OUR_FAULTS else logging.INFO,
-        "NOQUEUE: reject: %s: %s %s (%s)",
-        _origin(request),
-        refused.status,
-        refused.code,
-        refused.cause or refused.detail,
-    )
+    level = logging.WARNING if refused.code in _OUR_FAULTS else logging.INFO
+    why = refused.cause or refused.detail
+    line = f"NOQUEUE: reject: {_origin(request)}: {refused.status} {refused.code} ({why})"
+    if envelope := request.envelope:
+        for recipient in envelope.recipients:
+            log.log(level, "%s; from=<%s> to=<%s>", line, envelope.sender or "", recipient)
+    else:
+        log.log(level, "%s", line)
 
 
-class ReportUpkeep:
-    """Keeps up what no request does: the saved counts, and the metric for the wiring."""
-
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._counts = DailyCounts(config.inbound_dir, _totals)
-        self._checked: object = None
-
-    async def run(self) -> None:
-        """One round of a chore. It takes its own pause."""
-        await self._counts.keep()
-        directory = self._config.postfix_dir
-        if (current := stamp(directory / "main.cf", directory / "master.cf")) != self._checked:
-            wiring_faults.publish({"bridge": await asyncio.to_thread(self._wiring_fault)})
-            self._checked = current
-
-    def _wiring_fault(self) -> str | None:
-        assert self._config.inbound
-        settings = Postfix(self._config.postfix_dir).settings()
-        lost = wiring_faults.lost_services(self._config.postfix_dir, settings)
-        ours = (name for name in lost if name.startswith(names.INBOUND_SMTPD))
-        return postfix_problem(self._config.inbound, settings) or next(ours, None)
-
-
-def _totals() -> collections.Counter[str]:
+def totals() -> collections.Counter[str]:
     return collections.Counter(
         {
             f"{kind} {label}": int(sample.value)

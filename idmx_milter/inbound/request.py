@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.protocol.components import RequestHead
+from idmx_milter.protocol.envelope import Envelope
 from idmx_milter.protocol.key_record import KeyId
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -30,6 +31,7 @@ class HttpRequest:
         self.id = str(uuid.uuid4())
         self.began = time.monotonic()
         self.signer: KeyId | None = None  # once verified
+        self.envelope: Envelope | None = None  # once read
         self.received = 0  # bytes of the body
         self._receive = receive
         self._wait: asyncio.Timeout | None = None

@@ -1,5 +1,6 @@
 """Checks of how the bridge hands mail to Postfix."""
 
+import json
 import socket
 from collections.abc import Iterator
 
@@ -15,12 +16,24 @@ from idmx_milter.admin.doctor.finding import (
     warning,
 )
 from idmx_milter.admin.wiring import editor, forged_results
-from idmx_milter.admin.wiring.port_25 import public_listeners, smtpd_of
-from idmx_milter.admin.wiring.receiving import public_smtpd
 from idmx_milter.inbound.authserv import authserv_ids
 from idmx_milter.inbound.inject.choice import postfix_problem
 from idmx_milter.inbound.inject.clients import STAND_IN, Client
-from idmx_milter.inbound.inject.entrance import entrance, entrance_problem
+from idmx_milter.inbound.inject.entrance import entrance, entrance_problem, has_their_milters
+from idmx_milter.inbound.inject.judge import trust_problem
+from idmx_milter.inbound.inject.port_25 import (
+    closure,
+    port_25,
+    public_listeners,
+    public_smtpd,
+    smtpd_of,
+)
+from idmx_milter.inbound.inject.restrictions import (
+    for_trusted,
+    policy_services,
+    restriction_lists,
+    service_name,
+)
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.values import RESTRICTION_LISTS, Settings
 
@@ -52,7 +65,9 @@ def _injection_faults(subject: Subject) -> Iterator[Finding]:
         yield error(problem, "the bridge does not start until that is mended")
     if not (service := entrance(settings)):
         return
-    if problem := entrance_problem(settings):
+    if parameter := closure(settings):
+        yield error(f"senders get 503: {parameter} closes port 25", "open it, or stop receiving")
+    if problem := entrance_problem(subject.postfix, settings):
         by_hand = f"or replace {names.INBOUND_SMTPD} with the example common/receiving.master.cf"
         yield error(f"senders get 503: {problem}", f"{RUN_SETUP}, {by_hand} and reload Postfix")
     with socket.socket(socket.AF_UNIX) as link:
@@ -87,6 +102,11 @@ def _forgeries(subject: Subject) -> Iterator[Finding]:
         elif "no_header_body_checks" in smtpd.items("receive_override_options"):
             mend = f"move receive_override_options from main.cf to that service, then {RUN_SETUP}"
             yield warning(f"{danger}: it has no_header_body_checks", mend)
+        elif forged_results.can_be_evaded(
+            settings.seen_by(settings.service(smtpd["cleanup_service_name"]))
+        ):
+            mend = f"{RUN_SETUP}; if a filter hands mail back on that port, do without both"
+            yield warning(f"{danger}, after a PASS or REDIRECT in header_checks", mend)
 
 
 def _lost_results(subject: Subject) -> Iterator[Finding]:
@@ -99,7 +119,7 @@ def _lost_results(subject: Subject) -> Iterator[Finding]:
         )
     cleanup = settings.seen_by(settings.service(smtpd["cleanup_service_name"]))
     # With milters, the bridge is the last of them and puts the field back.
-    restored = not all(map(names.is_our_milter, smtpd.items("smtpd_milters")))
+    restored = has_their_milters(smtpd)
     if restored or "no_header_body_checks" in smtpd.items("receive_override_options"):
         return
     true = [
@@ -145,4 +165,31 @@ def restrictions(subject: Subject) -> list[Finding]:
         for word, effect in _DEFERRING.items()
         if word in smtpd.items(parameter)
     ]
-    return or_ok(findings, "your restrictions treat IDMX mail like mail on port 25")
+    return [
+        *or_ok(findings, "your restrictions treat IDMX mail like mail on port 25"),
+        *_trust(subject),
+    ]
+
+
+def _trust(subject: Subject) -> Iterator[Finding]:
+    inbound, settings = subject.config.inbound, subject.settings
+    assert inbound
+    smtpd, front = settings.seen_by(public_smtpd(settings)), port_25(settings)
+    services, skips = policy_services(smtpd), set(map(service_name, inbound.trust_skips))
+    if unknown := sorted(skips.difference(services)):
+        known = f"it asks {', '.join(services) or 'none'}"
+        yield warning(f"inbound.trust_skips names {unknown[0]}, which port 25 does not ask", known)
+    if not inbound.trust:
+        return
+    if problem := trust_problem(subject.postfix, settings, inbound):
+        yield error(problem.partition("; ")[0], RUN_SETUP)
+    kept = for_trusted(smtpd, inbound.trust_skips)
+    skipped = ["postscreen"] if front and front.command == "postscreen" else []
+    for name, rules in restriction_lists(smtpd).items():
+        skipped += [str(rule) for rule in rules if rule not in kept[name]]
+    yield note(f"mail from inbound.trust skips {', '.join(dict.fromkeys(skipped)) or 'no rule'}")
+    if asked := [service for service in services if service not in skips]:
+        yield note(
+            f"mail from inbound.trust is still judged by {', '.join(asked)}. To skip all, set"
+            f" trust_skips = {json.dumps(services)} and {RUN_SETUP}. Leave out a quota service"
+        )

@@ -5,21 +5,27 @@ after each filter. So only the smtpd services that strangers reach get it, throu
 cleanup service. In front of a proxy filter there is no cleanup, and behind it both kinds of mail
 share one. There the bridge adds a secret to its field, which the check takes off again. The same
 goes for a port that is open to strangers, and where a filter may hand mail back.
+
+After a PASS or REDIRECT of the operator's, neither a check nor a milter sees more of the message.
+Where that can happen, the copy drops all such fields that the client sent.
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from idmx_milter.admin.wiring.port_25 import refuses_strangers
 from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.authserv import authserv_ids
+from idmx_milter.inbound.inject.copies import CLEANUP_COPY
+from idmx_milter.inbound.inject.port_25 import refuses_strangers
 from idmx_milter.postfix.border import rule as border_rule
+from idmx_milter.postfix.direct.table_results import action_of, results_of
 from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.syntax import Service, reference_to
 from idmx_milter.postfix.settings.values import Settings, port_of
 
 TABLE = "idmx_forged_results"
-_COPY = f"{names.INBOUND_SMTPD}-"
-_SOLE_CHECK = f"{_COPY}sole-"  # a copy without the operator's checks
+_SOLE_CHECK = f"{CLEANUP_COPY}sole-"  # a copy without the operator's checks
 _CLEANUP, _OVERRIDES = "cleanup_service_name", "receive_override_options"
 _NO_CHECKS = "no_header_body_checks"
 _LIFTED = f"idmx_{_NO_CHECKS}"  # empty; it stands where that word stood, for the undo
@@ -28,6 +34,7 @@ _LIFTED = f"idmx_{_NO_CHECKS}"  # empty; it stands where that word stood, for th
 _NESTED, SPARING = "nested_header_checks", "idmx_nested_checks"
 _HOOK = names.HEADER_CHECKS_HOOK
 _SPARING_TABLE = f"${{{_HOOK}?{{pipemap:{{${_HOOK}, static:DUNNO}}}}}}"
+_DROP, _DROPPED_FIELD = "message_drop_headers", "authentication-results"
 
 _FIELD = "^Authentication-Results:"
 _BEFORE_NAME = _FIELD + '["[:space:]]*([(].*[)"[:space:]])?'
@@ -62,6 +69,9 @@ def with_removal(
             overrides = service.options.get(_OVERRIDES, "")
             unchecked = _NO_CHECKS in overrides
             copy = _sole_check(cleanup) if unchecked else _added_check(cleanup)
+            if not (unchecked or returns) and can_be_evaded(seen := settings.seen_by(cleanup)):
+                dropped = [*seen.items(_DROP), _DROPPED_FIELD]
+                copy = copy.with_options({_DROP: ",".join(dropped)})
             copies[copy.key] = copy
             service = service.with_options({_CLEANUP: copy.name})
             if unchecked:
@@ -76,9 +86,9 @@ def without_removal(service: Service, main: Mapping[str, str]) -> Service:
     """One of the operator's services, as it was."""
     if f"${_LIFTED}" in (overrides := service.options.get(_OVERRIDES, "")):
         service = service.with_options({_OVERRIDES: overrides.replace(f"${_LIFTED}", _NO_CHECKS)})
-    if not (copy := service.options.get(_CLEANUP, "")).startswith(_COPY):
+    if not (copy := service.options.get(_CLEANUP, "")).startswith(CLEANUP_COPY):
         return service
-    original = copy.removeprefix(_SOLE_CHECK).removeprefix(_COPY)
+    original = copy.removeprefix(_SOLE_CHECK).removeprefix(CLEANUP_COPY)
     if original == main.get(_CLEANUP, "cleanup"):
         return service.without_option(_CLEANUP)
     return service.with_options({_CLEANUP: original})
@@ -100,6 +110,18 @@ def has_check(cleanup: Service, main: Mapping[str, str]) -> bool:
     own = {**main, **cleanup.options}
     hooked = reference_to(_HOOK).search(own.get("header_checks", ""))
     return bool(hooked and reference_to(TABLE).search(own.get(_HOOK, "")))
+
+
+def can_be_evaded(cleanup: Settings) -> bool:
+    """Whether an earlier field may end the checks before a forged one. It reads their tables."""
+    if _DROPPED_FIELD in map(str.lower, cleanup.items(_DROP)):
+        return False
+    postfix = Postfix(Path(cleanup["config_directory"]))
+    tables = {*cleanup.items("header_checks"), *cleanup.items("mime_header_checks")}
+    return any(
+        results is None or {"PASS", "REDIRECT"} & set(map(action_of, results))
+        for results in (results_of(table, postfix) for table in tables)
+    )
 
 
 def _strangers_entries(settings: Settings) -> list[Service]:
@@ -164,7 +186,7 @@ def _added_check(cleanup: Service) -> Service:
         options["header_checks"] = _with_hook(cleanup.options["header_checks"])
     if _NESTED in cleanup.options:
         options[_NESTED] = _sparing(cleanup.options[_NESTED])
-    return _renamed(cleanup, _COPY).with_options(options)
+    return _renamed(cleanup, CLEANUP_COPY).with_options(options)
 
 
 def _sole_check(cleanup: Service) -> Service:

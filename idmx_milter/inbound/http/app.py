@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from idmx_milter.config.model import Inbound
 from idmx_milter.inbound import report
-from idmx_milter.inbound.context import BridgeContext
+from idmx_milter.inbound.context import LiveContext
 from idmx_milter.inbound.http.connections import Connections
 from idmx_milter.inbound.reception import Reception
 from idmx_milter.inbound.refusal import Code, Refusal
@@ -27,18 +27,18 @@ _JSON = {"content-type": "application/json"}
 
 class App:
     def __init__(
-        self, context: BridgeContext, reception: Reception, connections: Connections
+        self, context: LiveContext, reception: Reception, connections: Connections
     ) -> None:
-        self.context = context
+        self._context = context
         # Held here because the server lets go of a request whose sender has gone.
-        self.running: set[asyncio.Task[object] | None] = set()
+        self.running: dict[asyncio.Task[object] | None, HttpRequest] = {}
         self._reception = reception
         self._connections = connections
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        request = HttpRequest(scope, receive, self.context.inbound)
+        request = HttpRequest(scope, receive, self._context.last.inbound)
         connection = request.peer and self._connections.begin_request(request.peer)
-        self.running.add(task := asyncio.current_task())
+        self.running[task := asyncio.current_task()] = request
         try:
             status, headers, body = await self._respond(request)
             fields = {**headers, "content-length": str(len(body)), "x-request-id": request.id}
@@ -47,19 +47,19 @@ class App:
             body = b"" if request.head.method == "HEAD" else body
             await send({"type": "http.response.body", "body": body})
         finally:
-            self.running.discard(task)
+            del self.running[task]
             if connection:
                 connection.end_request()
 
     async def _respond(self, request: HttpRequest) -> tuple[int, dict[str, str], bytes]:
         try:
-            _check_proxy(request, self.context.inbound)
+            _check_proxy(request, self._context.last.inbound)
             _check_target(request)
             if request.head.path == MESSAGES_PATH:
-                return 200, _JSON, await self._reception.receive(request, self.context)
+                return 200, _JSON, await self._reception.receive(request, self._context)
             report.capabilities()
             headers = _JSON | {"cache-control": f"max-age={DEFAULT_CACHE_AGE}"}
-            return 200, headers, self.context.capabilities.encode()
+            return 200, headers, self._context.last.capabilities.encode()
         except Refusal as refusal:
             return _problem(request, refusal)
         except Exception:

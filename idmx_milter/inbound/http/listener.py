@@ -1,11 +1,13 @@
 """The listening socket, and its successor when the certificate changes."""
 
 import errno
+import os
 import socket
 from pathlib import Path
 
 from idmx_milter.inbound.http.descriptors import backlog
 from idmx_milter.inbound.http.steering import prefer_second
+from idmx_milter.runtime.daemon import listen_for_postfix
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
 
@@ -13,7 +15,9 @@ from idmx_milter.runtime.listen import Listen
 def listen_on(listen: Listen | Path, beside_ours: bool) -> socket.socket:
     """Fails if the port is taken, unless `beside_ours`; that socket gets all new connections."""
     try:
-        return _listen_unix(listen) if isinstance(listen, Path) else _listen(listen, beside_ours)
+        if isinstance(listen, Path):
+            return _listen_unix(listen, beside_ours)
+        return _listen(listen, beside_ours)
     except OSError as error:
         if isinstance(listen, Path):
             raise OperatorError(f"inbound.listen: {listen}: {error.strerror or error}") from None
@@ -26,18 +30,15 @@ def listen_on(listen: Listen | Path, beside_ours: bool) -> socket.socket:
         raise OperatorError(f"inbound.listen: {listen}: {error.strerror}{mend}") from None
 
 
-def _listen_unix(path: Path) -> socket.socket:
+def _listen_unix(path: Path, replace_ours: bool) -> socket.socket:
     """Whoever may open it is believed as a proxy, so only our user and group may."""
-    if path.is_socket():
+    if path.exists() and not replace_ours:
         with socket.socket(socket.AF_UNIX) as caller:
             caller.setblocking(False)
-            if caller.connect_ex(str(path)) == errno.ECONNREFUSED:  # left by an earlier run
-                path.unlink()
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(path))
-        path.chmod(0o660)
-        listener.listen(backlog())
-        return listener.dup()
+            left_over = caller.connect_ex(str(path)) == errno.ECONNREFUSED and path.is_socket()
+        if not left_over:
+            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+    return listen_for_postfix(path)
 
 
 def _listen(listen: Listen, beside_ours: bool) -> socket.socket:

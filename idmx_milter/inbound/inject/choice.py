@@ -1,30 +1,25 @@
 """Chooses the injector, and says whether Postfix is ready for it."""
 
 from idmx_milter.config.model import Config, Inbound
-from idmx_milter.inbound.inject.clients import Clients
+from idmx_milter.inbound.inject.copies import LEAST_SIZE_LIMIT
 from idmx_milter.inbound.inject.injection import Injector
+from idmx_milter.inbound.inject.judge import Judge
 from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.inbound.inject.sendmail import SendmailInjector, sendmail_problem
-from idmx_milter.inbound.inject.sessions import Sessions
 from idmx_milter.inbound.inject.smtpd import SmtpdInjector
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.values import Settings
-from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR
-
-# Of message_size_limit, this is left for trace headers and the queue file's own records.
-HEADROOM = 256 * 1024
-LEAST_SIZE_LIMIT = MESSAGE_SIZE_FLOOR + HEADROOM
 
 
 def make_injector(
     config: Config, inbound: Inbound, settings: Settings, keeper: ResultKeeper
 ) -> Injector:
     postfix = Postfix(config.postfix_dir)
-    smtpd = SmtpdInjector(settings, Clients(postfix, settings), Sessions(settings), keeper)
+    judge = Judge(postfix, settings, inbound)
     if inbound.inject == "smtpd":
-        return smtpd
-    return SendmailInjector(smtpd, postfix, settings, config.inbound_dir)
+        return SmtpdInjector(judge, settings, keeper)
+    return SendmailInjector(judge, postfix, settings, config.inbound_dir)
 
 
 def postfix_problem(inbound: Inbound, settings: Settings) -> str | None:

@@ -8,8 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from idmx_milter.inbound.inject.port_25 import public_smtpd
 from idmx_milter.inbound.request import Address
 from idmx_milter.net import resolver
+from idmx_milter.net.addresses import is_internal
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.networks import Networks
 from idmx_milter.postfix.settings.values import Settings
@@ -19,22 +21,11 @@ from idmx_milter.runtime.caches import LookupCache
 # Milters trust internal addresses, and OpenDKIM takes a missing one for 127.0.0.1. It would
 # sign such mail as ours, so Postfix is given an address that nobody has (RFC 5737).
 STAND_IN = "192.0.2.1"
-_INTERNAL = tuple(
-    ipaddress.ip_network(network)
-    for network in (
-        *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16"),
-        *("172.16.0.0/12", "192.168.0.0/16", "::/127", "fc00::/7", "fe80::/9"),
-    )
-)
 # Postfix's valid_hostname(), which allows underscores.
 _HOST_NAME = re.compile(r"(?![0-9.]+$)(?:(?!-)[a-z0-9_-]{1,63}(?<!-)(?:\.|$))+")
 _MOST_EXCHANGERS = 5
 _LONGEST_LIFETIME = 600
 _FAILURE_LIFETIME = 30
-
-
-def is_internal(address: Address) -> bool:
-    return any(address in network for network in _INTERNAL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,20 +40,37 @@ class Client:
         return f"PROXY {family} {self.address} {server} 0 25\r\n".encode()
 
 
-class Clients(LookupCache[tuple[Address, Domain], Client]):
+@dataclass(frozen=True, slots=True)
+class Origin:
+    client: Client
+    is_inside: bool  # so milters must not see its address with a message
+    is_own: bool  # another host in mynetworks
+
+    @property
+    def stand_in(self) -> Client:
+        return Client(STAND_IN, self.client.helo)
+
+
+class Origins(LookupCache[tuple[Address, Domain], Origin]):
     """By the address that a request came from, and the domain that signed it."""
 
     def __init__(self, postfix: Postfix, settings: Settings) -> None:
         super().__init__(self._identify)
         lookup = functools.partial(postfix.lookup, cwd=settings.queue_directory)
-        self._mynetworks = Networks(settings.items("mynetworks"), lookup)
+        views = settings, settings.seen_by(public_smtpd(settings))
+        self._mynetworks = [Networks(view.items("mynetworks"), lookup) for view in views]
 
-    async def _identify(self, origin: tuple[Address, Domain]) -> tuple[Client, float]:
-        address, domain = origin
-        if is_internal(address) or await asyncio.to_thread(self._mynetworks.trusts, str(address)):
-            return Client(STAND_IN, domain), _LONGEST_LIFETIME
+    async def _identify(self, request: tuple[Address, Domain]) -> tuple[Origin, float]:
+        address, domain = request
+        listed = await asyncio.to_thread(self._is_listed, address)
         name, ttl = await _host_name(address, domain)
-        return Client(str(address), name or domain), min(ttl, _LONGEST_LIFETIME)
+        client = Client(str(address), name or domain)
+        # Loopback is a proxy that does not name its client, who may be anybody.
+        origin = Origin(client, listed or is_internal(address), listed and not address.is_loopback)
+        return origin, min(ttl, _LONGEST_LIFETIME)
+
+    def _is_listed(self, address: Address) -> bool:
+        return any(networks.trusts(str(address)) for networks in self._mynetworks)
 
 
 async def _host_name(address: Address, domain: Domain) -> tuple[str | None, float]:

@@ -1,6 +1,7 @@
 """A message that goes to Postfix while its sender is still uploading it."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from idmx_milter.postfix.smtp.client import Reply, SmtpError, SmtpSession
 from idmx_milter.runtime.spool import CHUNK, Spool
@@ -28,7 +29,7 @@ class Inflow:
         self._verified = True
         self._ready.set()
 
-    async def send(self, smtp: SmtpSession) -> Reply:
+    async def send(self, smtp: SmtpSession, before_last: Callable[[], Awaitable[None]]) -> Reply:
         """Postfix's verdict on the content. Without BDAT LAST it queues nothing (RFC 3030 §2)."""
         now = asyncio.get_running_loop().time
         deadline = now() + LONGEST_UPLOAD
@@ -41,6 +42,8 @@ class Inflow:
                 raise SmtpError("the upload is too slow to keep a session") from None
             self._ready.clear()
             start, end, last = self._sent, self._content.size, self._verified
+            if last:
+                await before_last()
             self._sent, self.may_be_queued = end, last
             reply = await smtp.send_content(end - start, self._content.chunks(start, end), last)
             if last or not reply.ok:

@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Protocol
 
+from idmx_milter.inbound.inject.copies import RELAY_DENIED
 from idmx_milter.inbound.inject.inflow import Inflow
+from idmx_milter.inbound.inject.turns import Turn
 from idmx_milter.inbound.refusal import Code
 from idmx_milter.inbound.request import Address
 from idmx_milter.postfix.smtp.client import Reply
@@ -34,6 +36,7 @@ class Arrival:
     recipients: tuple[Mailbox, ...]
     content: Spool
     eight_bit: bool
+    turn: Turn
     inflow: Inflow | None = None  # if the content is still growing
 
 
@@ -45,13 +48,25 @@ class Injector(Protocol):
     async def inject(self, arrival: Arrival) -> list[Reply]:
         """The last word on each recipient; 2xx only if Postfix has the message on disk.
 
-        Raises Unavailable, or a Refusal over Postfix's message rate or the HELO name.
+        Raises Unavailable, or a Refusal over Postfix's message rate or a verdict in doubt.
         """
+
+    async def check(self, arrival: Arrival) -> list[Reply]:
+        """Likewise, but nothing is delivered."""
 
 
 def is_routed(recipient: Mailbox) -> bool:
     """Postfix would read another destination out of the local part."""
     return bool(_ROUTING.search(recipient.local))
+
+
+def is_relay_denied(reply: Reply) -> bool:
+    return reply.code in (RELAY_DENIED, RELAY_DENIED - 100)
+
+
+def is_unknown_user(reply: Reply) -> bool:
+    """Postfix may be set to refuse one with 450."""
+    return not reply.ok and reply.dsn.endswith(".1.1")
 
 
 def is_over_the_rate(reply: Reply) -> bool:

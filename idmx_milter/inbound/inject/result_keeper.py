@@ -6,15 +6,12 @@ Postfix but a milter can add a field after the milters have run.
 
 import asyncio
 import contextlib
-import logging
 import struct
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from idmx_milter.runtime.daemon import listen_for_postfix
 from idmx_milter.runtime.spool import Spool
-
-log = logging.getLogger(__name__)
 
 _RESULTS = b"Authentication-Results"
 _NEGOTIATION = struct.Struct("!III")  # version, actions, protocol steps
@@ -26,7 +23,6 @@ _HEADER_ONLY = 0x3DF
 class ResultKeeper:
     def __init__(self) -> None:
         self._results: dict[bytes, bytes] = {}  # of messages under way, by our Received field
-        self._path: Path | None = None
         self._server: asyncio.Server | None = None
 
     @contextlib.contextmanager
@@ -40,34 +36,14 @@ class ResultKeeper:
         finally:
             self._results.pop(received, None)
 
-    @contextlib.asynccontextmanager
-    async def serving(self, path: Path) -> AsyncIterator[None]:
-        """Mail flows without it, so a socket that cannot be made stops nothing."""
-        self._path = path
-        if error := await self._bind(path):
-            log.warning("%s: %s; run 'postfix-idmx setup'", path, error.strerror)
-        try:
-            yield
-        finally:
+    async def listen(self, path: Path) -> None:
+        """One round of a chore: the socket's directory may be made, or made again, at any time."""
+        if not (self._server and path.exists()):
+            listener = listen_for_postfix(path)
             if self._server:
                 self._server.close()
-
-    async def listen(self) -> None:
-        """One round of a chore: the socket's directory may be made, or made again, at any time."""
-        if self._path and not (self._server and self._path.exists()):
-            await self._bind(self._path)
-
-    async def _bind(self, path: Path) -> OSError | None:
-        if self._server:
-            self._server.close()
-            self._server = None
-        try:
-            listener = listen_for_postfix(path)
-        except OSError as error:
-            return error
-        serve = asyncio.get_running_loop().create_unix_server
-        self._server = await serve(lambda: _MilterSession(self._results), sock=listener)
-        return None
+            serve = asyncio.get_running_loop().create_unix_server
+            self._server = await serve(lambda: _MilterSession(self._results), sock=listener)
 
 
 class _MilterSession(asyncio.Protocol):

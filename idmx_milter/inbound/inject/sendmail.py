@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from idmx_milter.inbound.inject.injection import Arrival, Unavailable
-from idmx_milter.inbound.inject.smtpd import SmtpdInjector
+from idmx_milter.inbound.inject.judge import Judge
+from idmx_milter.inbound.inject.turns import LONGEST_TURN
+from idmx_milter.postfix.border import marks, rule
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.names import is_our_milter
 from idmx_milter.postfix.settings.values import Settings
@@ -39,25 +41,27 @@ class SendmailInjector:
     relay = "sendmail"
     takes_inflow = False
 
-    def __init__(
-        self, smtpd: SmtpdInjector, postfix: Postfix, settings: Settings, directory: Path
-    ) -> None:
+    def __init__(self, judge: Judge, postfix: Postfix, settings: Settings, directory: Path) -> None:
         self.trace_style = TraceStyle(is_last_hop=True, myhostname=settings["myhostname"])
-        self._smtpd = smtpd
+        self._judge = judge
         # With -G, Postfix neither completes nor rewrites the headers as it does for local mail.
         self._command = [settings["sendmail_path"], "-C", str(postfix.config_dir), "-G", "-i"]
         self._directory = directory
+        self._marks = bool(settings[rule.RULE])
         self._problem = sendmail_problem(settings)
 
     async def inject(self, arrival: Arrival) -> list[Reply]:
         if self._problem:  # main.cf has changed since the start
             raise Unavailable(self._problem)
-        replies = await self._smtpd.check(arrival)
-        known = [to for to, reply in zip(arrival.recipients, replies, strict=True) if reply.ok]
-        if known:
+        answers = await self._judge.offer(arrival, with_content=False)
+        if known := [answer.recipient for answer in answers if answer.reply.ok]:
+            await arrival.turn.take(LONGEST_TURN)
             loop = asyncio.get_running_loop()
             await loop.run_in_executor(_RUNNERS, self._submit, arrival, known)
-        return [_TAKEN if reply.ok else reply for reply in replies]
+        return [_TAKEN if answer.reply.ok else answer.reply for answer in answers]
+
+    async def check(self, arrival: Arrival) -> list[Reply]:
+        return await self._judge.check(arrival)
 
     def _submit(self, arrival: Arrival, recipients: Sequence[Mailbox]) -> None:
         options = ["-B", "8BITMIME"] if arrival.eight_bit else []
@@ -65,6 +69,8 @@ class SendmailInjector:
         try:
             # From a pipe, sendmail would take our death for the end and deliver half a message.
             with tempfile.TemporaryFile(dir=self._directory) as message:
+                if self._marks:  # as an smtpd would have
+                    message.write(f"{marks.mark_for(str(arrival.sender or ''))}\r\n".encode())
                 message.writelines(arrival.content.chunks())
                 message.seek(0)
                 done = subprocess.run(

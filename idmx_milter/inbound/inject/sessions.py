@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from idmx_milter.inbound.inject.clients import Client
 from idmx_milter.inbound.inject.entrance import entrance, minds_tls
-from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.postfix.smtp.client import Reply, SmtpError, SmtpSession, wait_for_turn
 
@@ -37,12 +36,11 @@ class ClientSession:
 class Sessions:
     """One source gets half of them, since its own slow DNS can keep each one waiting."""
 
-    def __init__(self, settings: Settings) -> None:
-        service = entrance(settings)
-        name = service.name if service else names.INBOUND_SMTPD
-        self._path = settings.queue_directory / "public" / name
+    def __init__(self, settings: Settings, smtpd: str) -> None:
+        service = entrance(settings, smtpd)
+        self._path = settings.queue_directory / "public" / (service.name if service else smtpd)
         self._uses_tls = minds_tls(settings)
-        self._limit = settings.sessions_for(names.INBOUND_SMTPD, MAX_SESSIONS)
+        self._limit = settings.sessions_for(smtpd, MAX_SESSIONS)
         self._turns = asyncio.Semaphore(self._limit)
         self._shares = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
         self._idle: list[ClientSession] = []  # the longest idle first

@@ -87,12 +87,6 @@ class SmtpSession:
                 return replies + replies[-1:] * (len(lines) - len(replies))
         return replies
 
-    async def transact(self, lines: Sequence[str], content: bytes) -> list[Reply]:
-        """A few commands and a small message in one write. The last reply is to the content."""
-        commands = _encode([*lines, f"BDAT {len(content)} LAST"])
-        await self._link.send(commands + content, COMMAND_TIMEOUT)
-        return await self._link.replies(len(lines) + 1, CONTENT_TIMEOUT)
-
     async def send_content(self, size: int, chunks: Iterable[bytes], last: bool = True) -> Reply:
         """One BDAT (RFC 3030), so that nothing in the content can end the message."""
         lead, sent = b"BDAT %d%s\r\n" % (size, b" LAST" if last else b""), 0

@@ -34,3 +34,26 @@ def stranger(lab):
             return signer, links.enter_context(Connection(lab, host, source))
 
         yield connect
+
+
+@pytest.fixture
+def rewired(host):
+    """Changes Postfix for one test: `postconf -P` overrides, and main.cf by keyword."""
+    files = [host.config_dir / name for name in ("main.cf", "master.cf", "idmx-setup.json")]
+    before = [file.read_bytes() for file in files]
+
+    def change(*overrides, setup=False, **main):
+        if overrides:
+            host.postconf("-P", *overrides)
+        if main:
+            host.postconf(**main)
+        if setup:
+            host.cli("setup")
+        host.reload_postfix()
+
+    yield change
+    for file, content in zip(files, before, strict=True):
+        (whole := file.with_suffix(".restored")).write_bytes(content)
+        whole.replace(file)
+    host._age_main_cf()
+    host.reload_postfix()

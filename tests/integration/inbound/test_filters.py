@@ -86,7 +86,7 @@ def test_the_filters_refusal_reaches_the_sender(host, sender, reply, result):
 
 def test_a_banned_client_is_refused_and_the_next_is_not(lab, host, sender):
     source = lab.new_address("banned.a.test")
-    assert Sender(lab, "banned.test").deliver(host)[0] == [REFUSED]  # by its HELO
+    lab.dns.publish()
     assert sender.send(host, sender.post(host), source=source).results == [REFUSED]
     assert sender.deliver(host)[0] == ["accepted"]
 

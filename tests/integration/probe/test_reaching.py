@@ -1,6 +1,7 @@
 """DNS, TLS, the command line, and the real bridge."""
 
 import ssl
+import tomllib
 
 import pytest
 
@@ -15,6 +16,18 @@ def test_the_bridge_passes_every_rule(lab, prober):
     assert prober.faults("b.test", "--recipient", "bob@b.test", "--large") == {}
     host.drain()
     assert [(mail.recipient, mail.by_idmx) for mail in host.mail()] == [("bob@b.test", True)]
+
+
+def test_so_does_the_bridge_as_the_readme_installs_it(lab, prober):
+    relaying = "permit_mynetworks permit_sasl_authenticated defer_unauth_destination"  # Debian's
+    config = {"outbound": {"ca_file": str(lab.ca.certificate)}}
+    main = {"smtpd_relay_restrictions": relaying}
+    host = lab.host("readme.test", main=main, config=config, start=False)
+    host.publish_records(host.cli("setup", "--receive").stdout)
+    host.config = tomllib.loads(host.config_file.read_text())
+    assert "domains" not in host.config["inbound"]
+    host.start(setup=False)
+    assert prober.faults("readme.test", "--recipient", "bob@readme.test") == {}
 
 
 def test_faults_of_the_records(lab, prober):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from idmx_milter.admin.wiring.port_25 import public_listeners
-from idmx_milter.admin.wiring.receiving import LEAST_SIZE_LIMIT, inbound_services
+from idmx_milter.admin.wiring.receiving import inbound_services
+from idmx_milter.inbound.inject.copies import LEAST_SIZE_LIMIT
+from idmx_milter.inbound.inject.port_25 import public_listeners
 from idmx_milter.postfix.settings.syntax import Service
 from idmx_milter.postfix.settings.values import Settings
 

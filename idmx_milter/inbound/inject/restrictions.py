@@ -1,0 +1,109 @@
+"""Port 25's restriction lists, less what judges the connecting host. No I/O."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from idmx_milter.postfix.border.rule import RULE
+from idmx_milter.postfix.settings.syntax import is_table, split_list, unbrace
+from idmx_milter.postfix.settings.values import RESTRICTION_LISTS, Settings
+
+POLICY = "check_policy_service"
+_RELAY = "smtpd_relay_restrictions"
+_BEFORE_DATA = RESTRICTION_LISTS[:5]
+_WARN = "warn_if_reject"
+_TAKE_ARGUMENT = ("check_", "reject_rbl", "reject_rhsbl", "permit_dnswl", "permit_rhswl", "sleep")
+_TAKE_NONE = ("check_relay_domains", "check_recipient_maps")
+_HOST_TABLES = ("check_client_", "check_reverse_client_", "check_helo_")
+_HOST_RULES = (
+    *("reject_rbl", "reject_maps_rbl", "sleep"),
+    *("reject_rhsbl_client", "reject_rhsbl_reverse_client", "reject_rhsbl_helo"),
+    *("reject_unknown_client", "reject_unknown_reverse_client_hostname"),
+    *(
+        f"reject_{fault}_{name}"
+        for fault in ("invalid", "non_fqdn", "unknown")
+        for name in ("helo_hostname", "hostname")
+    ),
+)
+_NOTHING = "permit_mynetworks"  # which is empty in a copy. A class must have some rule.
+
+
+@dataclass(frozen=True)
+class Restriction:
+    name: str
+    argument: str = ""
+    only_warns: bool = False
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [_WARN * self.only_warns, self.name, self.argument]))
+
+    @property
+    def policy_service(self) -> str | None:
+        return service_name(self.argument) if self.name == POLICY else None
+
+    @property
+    def warning(self) -> "Restriction":
+        """A table's other actions, such as OK, FILTER and HOLD, still apply."""
+        return Restriction(self.name, self.argument, only_warns=True)
+
+
+Lists = dict[str, list[Restriction]]
+
+
+def service_name(written: str) -> str:
+    """Of a policy service, without the restriction's name or the settings in braces."""
+    words = split_list(unbrace(written.lower().removeprefix(POLICY).strip()))
+    return words[0] if words else ""
+
+
+def restriction_lists(smtpd: Settings) -> Lists:
+    """The lists and the classes, without our border rule."""
+    classes = smtpd.items("smtpd_restriction_classes")
+    border = " ".join(smtpd.items(RULE))
+    return {
+        name: list(_parse(name, " ".join(smtpd.items(name)).replace(border, ""), classes))
+        for name in (*RESTRICTION_LISTS, *classes)
+    }
+
+
+def _parse(parameter: str, text: str, classes: Sequence[str]) -> Iterator[Restriction]:
+    words, only_warns = iter(split_list(" ".join(text.split()))), False
+    for word in words:
+        name = word if word in classes else word.lower()
+        if is_table(word):  # short for the list's own kind of check
+            yield Restriction(f"check_{parameter.split('_')[-2:][0]}_access", word, only_warns)
+        elif name.startswith(_TAKE_ARGUMENT) and name not in (*_TAKE_NONE, *classes):
+            yield Restriction(name, next(words, ""), only_warns)
+        elif name != _WARN:
+            yield Restriction(name, "", only_warns)
+        only_warns = name == _WARN
+
+
+def policy_services(smtpd: Settings) -> list[str]:
+    rules = (rule for listed in restriction_lists(smtpd).values() for rule in listed)
+    return list(dict.fromkeys(filter(None, (rule.policy_service for rule in rules))))
+
+
+def for_trusted(smtpd: Settings, skips: Collection[str]) -> Lists:
+    """`skips` names policy services."""
+    skipped, lists = set(map(service_name, skips)), restriction_lists(smtpd)
+    for name, rules in lists.items():
+        lists[name] = [
+            rule.warning if rule.name.startswith(_HOST_TABLES) and is_table(rule.argument) else rule
+            for rule in rules
+            if rule.policy_service not in skipped
+            and not (rule.name.startswith(_HOST_RULES) and rule.name not in lists)
+        ] or [Restriction(_NOTHING)] * (name not in RESTRICTION_LISTS)
+    return lists
+
+
+def for_own(smtpd: Settings) -> Lists:
+    """For an envelope that has passed all rules already. Only the tables' actions are left."""
+    lists = for_trusted(smtpd, ())
+    for name in _BEFORE_DATA:
+        lists[name] = [rule.warning for rule in lists[name] if rule.name.endswith("_access")]
+    return lists
+
+
+def without_relaying(lists: Lists) -> Lists:
+    """A rule that was left out may have been all that stood before a `permit`."""
+    return lists | {_RELAY: [Restriction("reject_unauth_destination"), *lists[_RELAY]]}

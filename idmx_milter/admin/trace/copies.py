@@ -55,6 +55,10 @@ class Copy:
         return [event for event in self.events if event.kind is Kind.DELIVERED]
 
     @cached_property
+    def _relays(self) -> set[str]:
+        return {delivery.peer for delivery in self.deliveries}
+
+    @cached_property
     def requests(self) -> set[tuple[str, str]]:
         """The signer is verified, so no request can take the place of another domain's."""
         return {(event.signer, event.receipt) for event in self.events if event.signer}
@@ -105,7 +109,7 @@ class Copy:
             may_go_to_filter(delivery)
             and self.may_be_from_filter
             and self.message_id == earlier.message_id != ""
-            and all(event.peer != delivery.peer for event in self.deliveries)
+            and delivery.peer not in self._relays
         )
 
 

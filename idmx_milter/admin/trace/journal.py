@@ -10,6 +10,7 @@ from contextlib import closing
 from idmx_milter.admin.trace.log import Line, UnreadableLog, printable
 
 PAGE_SECONDS = 30
+_LONGEST_PATTERN = 16_000  # journalctl's PCRE2 compiles none of twice that length
 _MAIL = ("--system", "--quiet", "--no-pager", "--all", "SYSLOG_FACILITY=2")
 _FORMAT = ("--output=json", "--output-fields=SYSLOG_IDENTIFIER,MESSAGE")
 
@@ -39,8 +40,14 @@ class Journal:
             if last_page < since // PAGE_SECONDS:
                 return
             options.append(f"--until=@{(last_page + 1) * PAGE_SECONDS - 1}.999999")
-        options += [f"--grep={'|'.join(map(re.escape, words))}", "--case-sensitive=no"]
-        yield from self._lines(*options, *["--reverse"] * newest_first)
+        options += ["--reverse"] * newest_first
+        pattern = "|".join(map(re.escape, words))
+        if len(pattern) <= _LONGEST_PATTERN:
+            yield from self._lines(*options, f"--grep={pattern}", "--case-sensitive=no")
+        else:
+            holds_word = re.compile(pattern, re.IGNORECASE).search
+            with closing(self._lines(*options)) as lines:
+                yield from (line for line in lines if holds_word(line.text))
 
     def _lines(self, *options: str) -> Generator[Line, None, None]:
         command = [self._journalctl, *_MAIL, *_FORMAT, *options]
@@ -56,7 +63,7 @@ class Journal:
             status = journalctl.wait()  # also 1, but silently, if no line matches
             errors.seek(0)
             if status and (said := printable(b" ".join(errors.read(500).split()))):
-                raise UnreadableLog(f"journalctl: {said}")
+                raise UnreadableLog(f"journalctl: {said.rstrip('.')}")
 
 
 def _line(printed: bytes) -> Line:

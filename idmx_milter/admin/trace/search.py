@@ -61,7 +61,7 @@ class _Search:
             if not fresh:
                 return _without_reports(timelines)
             self._followed |= fresh
-            leads = [lead for copy in fresh for lead in _leads(copy)]
+            leads = [lead for copy in fresh for lead in _one_for_each_page(_leads(copy))]
             self._fetch(leads)
             self._read_copies([event for lead in leads for event in self._relatives(lead)])
 
@@ -147,6 +147,11 @@ def _leads(copy: Copy) -> Iterator[Lead]:
             yield copy.queue_id, event.line
             if may_go_to_filter(event) and copy.message_id:
                 yield copy.message_id, event.line
+
+
+def _one_for_each_page(leads: Iterable[Lead]) -> Iterable[Lead]:
+    """A mailing has the same lead for each of its recipients."""
+    return {(word, line.page): (word, line) for word, line in leads}.values()
 
 
 def _without_reports(timelines: list[Timeline]) -> list[Timeline]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from idmx_milter.admin.trace.journal import Journal
 from tests.lab import wait_for
 from tests.lab.journal import start_journal
 from tests.lab.namespace import run
@@ -36,3 +37,9 @@ def test_both_commands_read_the_journal_and_not_a_file_that_was_left_over(lab, h
     assert len(host.cli_json("trace", "bob+X@good.test")["messages"]) == 1
     assert host.cli_json("trace", "alice@a.test", "--last", "1")["more"]
     assert "Nothing about" in host.cli("trace", "never@a.test", check=False).stdout
+
+
+def test_more_words_than_journalctl_takes_are_found(host):
+    words = [f"{number:060}" for number in range(1000)]
+    [line] = Journal("journalctl", 0).find([*words, "Daemon Started"])
+    assert line.program == "postfix/master"

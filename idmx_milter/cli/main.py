@@ -21,7 +21,7 @@ COMMANDS = {
     "send": "submit a test message, and tell what becomes of it",
     "trace": "tell what became of recent mail, by address, queue ID or Message-ID",
     "discover": "look a domain up now, update its route, explain the decision",
-    "key": "make, rotate and show signing keys",
+    "key": "make, rotate, revoke and show signing keys",
     "probe": "check any IDMX receiver against the draft",
     "milter": "run the milter and the transport, which send",
     "policy": "run the daemon that answers Postfix's transport lookups",

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from idmx_milter.admin.health import sending_health
-from idmx_milter.admin.trace.outlook import outlook
 from idmx_milter.cli import statistics
 from idmx_milter.cli.output import SHOWN, moment, section
 from idmx_milter.config.load import load_config
@@ -25,6 +24,7 @@ from idmx_milter.discovery import store
 from idmx_milter.inbound.counts import read_counts
 from idmx_milter.outbound import tallies
 from idmx_milter.outbound.delivery import schema
+from idmx_milter.outbound.delivery.outlook import outlook
 from idmx_milter.outbound.delivery.state import Delivery
 from idmx_milter.outbound.notes import REHEARSAL_FILE, read_notes
 from idmx_milter.outbound.unsigned import unsigned_domains

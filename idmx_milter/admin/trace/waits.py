@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from idmx_milter.admin.trace.addresses import folded
 from idmx_milter.admin.trace.events import Kind
-from idmx_milter.admin.trace.outlook import Outlook, outlook
 from idmx_milter.admin.trace.timeline import Result
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.delivery import schema
+from idmx_milter.outbound.delivery.outlook import Outlook, outlook
 from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.runtime.database import open_read_only
 from idmx_milter.runtime.errors import OperatorError

@@ -164,6 +164,7 @@ def test_waiting_mail_has_its_reason_and_its_times_with_everything_down(lab):
     assert began + 480 <= busy["due"] <= time.time() + 720
     assert began + 3600 <= busy["smtp_from"] <= time.time() + 3600
     assert ("mailbox_full" in full["why"], full["smtp_from"]) == (True, None)
+    assert re.search(r", id \w+$", full["why"])
     assert "Connection refused" in down["why"]
     assert began + 299 <= down["due"] <= time.time() + 301
     printed = host.cli("trace", "bob@busy.test").stdout

@@ -22,6 +22,7 @@ class Routes:
         self._feed = feed
         self._live: dict[Domain, Route] = {}
         self._ended: dict[Domain, Route] = {}
+        self._outside_rollout: dict[Domain, Route] = {}  # valid, should the rollout come back
         self._has_ended = asyncio.Event()
 
     def __contains__(self, domain: object) -> bool:
@@ -38,6 +39,9 @@ class Routes:
         """Raises OSError if its lane cannot be made; Postfix then gets no route."""
         domain, rollout = route.domain, self._config.current.outbound.rollout
         is_live = route.valid_until > time.time() and rollout.sends(domain)
+        self._outside_rollout.pop(domain, None)
+        if route.valid_until and not rollout.sends(domain):
+            self._outside_rollout[domain] = route
         if domain not in self._feed.domains:
             if not (is_live or has_deliveries):
                 return
@@ -49,7 +53,7 @@ class Routes:
             self._has_ended.set()
 
     def follow_rollout(self) -> None:
-        for route in self.all():
+        for route in (*self.all(), *self._outside_rollout.values()):
             self.follow(route)
 
     async def withdraw_ended(

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from idmx_milter.cli.output import section
+from idmx_milter.cli.output import moment, section
 from idmx_milter.outbound.tallies import OTHERS, Tally
 
 _PATHS = {
@@ -126,6 +126,12 @@ def describe_receiving(report: Mapping[str, Any]) -> Iterator[str]:
     rows += [(count, f"requests refused: {code}") for code, count in inbound["refusals"].items()]
     counted = [[str(count), what] for count, what in rows if count]
     yield from section("Received over IDMX in the last 30 days", ["COUNT", "WHAT"], counted)
+    if senders := [
+        [row["domain"], str(row["accepted"]), str(row["refused"]), moment(row["last_seen"])]
+        for row in report["senders"]
+    ]:
+        heads = ["DOMAIN", "ACCEPTED", "REFUSED", "LAST SEEN"]
+        yield from section("Domains that sent to us, and their messages", heads, senders)
 
 
 def _duration(seconds: float | None) -> str:

@@ -1,7 +1,7 @@
 """Show routes, queued IDMX mail with its next step, and the counts of 30 days.
 
-The counts tell how mail left, why some went by SMTP, how each domain fared, and
-what was received.
+The counts tell how mail left, why some went by SMTP, how each domain fared, what
+was received, and from which domains.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from idmx_milter.config.load import load_config
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
 from idmx_milter.inbound.counts import read_counts
+from idmx_milter.inbound.senders import read_senders
 from idmx_milter.outbound import tallies
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.outlook import outlook
@@ -59,6 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
     report["would_fail"] = [asdict(note) for note in rehearsal if report["mode"] == "observe"]
     if config.inbound:
         report["inbound"] = statistics.of_receiving(read_counts(config.inbound_dir))
+        senders = read_senders(config.inbound_dir).items()
+        report["senders"] = [{"domain": domain, **asdict(counts)} for domain, counts in senders]
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:

@@ -48,6 +48,18 @@ def test_status_has_reasons_for_smtp_and_each_domain(host):
     assert re.search(r"1 +newer.test +idmx.DOMAIN does not serve", text)
 
 
+def test_status_lists_who_sent_to_us(lab):
+    host = lab.host("open.test", receives=True, config={"inbound": {"block": ["bad.test"]}})
+    friend, blocked = Sender(lab, "friend.test"), Sender(lab, "bad.test")
+    for to in ("bob", "carol", "nobody"):
+        friend.deliver(host, [to])
+    assert blocked.send(host, blocked.post(host)).status == 403
+    host.bridge.stop()
+    rows = [(r["domain"], r["accepted"], r["refused"]) for r in host.cli_json("status")["senders"]]
+    assert rows == [("friend.test", 2, 1), ("bad.test", 0, 1)]
+    assert re.search(r"friend.test +2 +1 +\d{4}-", host.cli("status").stdout)
+
+
 def test_pflogsumm_counts_each_delivery_once(host):
     log = run("awk", "-f", ROOT / "packaging/pflogsumm.awk", host.maillog)
     summary = run("pflogsumm", input=log.encode())

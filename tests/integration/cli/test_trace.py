@@ -115,6 +115,15 @@ def test_refusals_without_a_queue_id_are_shown_once(lab, host):
     assert "no pills" in trace(host, "postmaster@a.test", "refused")["recipients"][0]["answer"]
 
 
+def test_a_refused_request_is_found_by_its_id_and_its_addresses(lab, host):
+    peer = Sender(lab, "posing.test")
+    answer = peer.send(host, peer.post(host, ["bob", "carol"], sender="ceo@bank.test"))
+    assert answer.json["code"] == "sender_mismatch"
+    message = trace(host, answer.json["request_id"], "refused", "refused")
+    assert trace(host, "ceo@bank.test", "refused", "refused") == message
+    assert "signed by posing.test" in message["events"][0]["text"]
+
+
 def test_a_repeated_request_belongs_to_the_first(lab, host):
     peer = Sender(lab, "twice.test")
     post = peer.post(host, ["carol"])

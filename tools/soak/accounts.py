@@ -27,7 +27,7 @@ def settle(messages, copies, witnesses):
             its = unclaimed.pop((message.number, recipient), [])
             fate = _fate(message, its)
             accounts.fates[fate] += 1
-            accounts.requeued += any(copy.requeued for copy in its)
+            accounts.requeued += any(copy.requeues for copy in its)
             if problem := _problem(message, recipient, its, fate):
                 accounts.problems.append(f"{recipient}: {problem}")
             for index, copy in enumerate(its[1:], 1):

@@ -38,7 +38,7 @@ class Copy:
     key: str | None = None  # the idempotency key
     arrival: Hop | None = None  # at the receiving Postfix
     digest: bytes | None = None  # of the body; a bounce has none
-    requeued: bool = False
+    requeues: tuple[Hop, ...] = ()  # as far as its header shows them
     departure: Hop | None = None  # the last at the sending Postfix, if it left by SMTP
 
     def __str__(self):
@@ -90,7 +90,7 @@ def read_copy(mail, written):
         key=posted[0].id if posted else None,
         arrival=_hop(received[0]),
         digest=hashlib.sha256(mail.body).digest(),
-        requeued=any("(Postfix, from userid" in field for field in received[:-1]),
+        requeues=tuple(_hop(field) for field in received[:-1] if "(Postfix, from userid" in field),
         departure=_hop(received[1]) if path == SMTP and len(received) > 1 else None,
     )
 

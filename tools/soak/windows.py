@@ -13,7 +13,7 @@ from tools.soak.scene import FALLBACK_WINDOW, LEGACY, SLOW_ANSWER
 UNRECORDED = 'a kill between "queued" and our record'
 UNKNOWN_OUTCOME = "a fallback after an unknown outcome"
 UNSEEN_250 = "a client that never saw its 250"
-LEDGER_LOST = "the ledger lost before Postfix had heard a result"
+LEDGER_LOST = "the ledger lost, and the request not the same again"
 NO_ROUTE = "Postfix retried it while it had no route of ours"
 POSTFIX_ALONE = "Postfix stopped in a step that is not ours"
 
@@ -40,12 +40,14 @@ class Witnesses:
     deferred: set  # of recipient and key; the next request must have a new key
     handed_over: dict  # the reason that the transport gave, by recipient and new queue ID
     taken: dict = field(default_factory=dict)  # by queue ID, when the queue manager took it up
+    posted: set = field(default_factory=set)  # of recipient and key, whatever the result
     fallback_window: float = FALLBACK_WINDOW
 
     @classmethod
     def of(cls, scene, record):
         accepted = r"(?m)^(\w+): to=.* status=accepted"
-        deferred = r"(?m)^\w+: to=<(\S+)>.* key=(\w+),.* status=deferred"
+        posted = r"(?m)^\w+: to=<(\S+)>.* key=(\w+),"
+        deferred = f"{posted}.* status=deferred"
         handed_over = r"to=<(\S+)>.* handed to SMTP as (\w+): (.*)"
         bridge, postfix = whole(scene.log_of("bridge")), whole(scene.sender.maillog)
         taken = defaultdict(list)
@@ -57,6 +59,7 @@ class Witnesses:
             set(re.findall(deferred, bridge)),
             {(to, id_): why for to, id_, why in re.findall(handed_over, postfix)},
             taken,
+            set(re.findall(posted, bridge)),
             scene.fallback_window,
         )
 
@@ -77,6 +80,11 @@ class Witnesses:
     def answer_lost(self, message, copy):
         _, until = _queueing(message, copy)
         return self.fault_near(_LOSE_ANSWER, self.in_bridge_since(copy), until)
+
+    def unheard(self, message, copy):
+        """The fault that kept a request's result from the sending Postfix."""
+        stop = self.fault_near([faults.SENDING_POSTFIX], *_queueing(message, copy))
+        return self.answer_lost(message, copy) or stop
 
     def ledger_lost(self, since, until):
         for fault in self.faults:
@@ -124,10 +132,32 @@ def _forgotten_request(message, recipient, first, second, witnesses):
     if first.key == second.key or BOUNCE in (first.path, second.path):
         return None
     earlier, later = sorted((first, second), key=lambda copy: (copy.arrival.at, not copy.key))
+    if not (earlier.key and (why := _not_replayed(message, recipient, earlier, later, witnesses))):
+        return None
     queueing = _queueing(message, earlier)
-    in_doubt = witnesses.answer_lost(message, earlier) or witnesses.ledger_lost(*queueing)
-    fault = earlier.key and in_doubt and witnesses.ledger_lost(queueing[0], later.arrival.at)
-    return LEDGER_LOST, f"posted as {earlier.key}, then sent as {later.key or later.path}", fault
+    in_doubt = witnesses.unheard(message, earlier) or witnesses.ledger_lost(*queueing)
+    fault = in_doubt and witnesses.ledger_lost(queueing[0], later.arrival.at)
+    return LEDGER_LOST, f"posted as {earlier.key}, then as {later.key or later.path}: {why}", fault
+
+
+def _not_replayed(message, recipient, posted, later, witnesses):
+    """Why the queue alone did not lead to the same key again, as it should."""
+    if later.handovers:
+        return witnesses.handed_over.get((recipient, later.handovers[0].id))
+    if not later.key:
+        return None
+    if posted.requeues != later.requeues:
+        return "it had been requeued"
+    if posted.path != later.path and witnesses.fault_near([faults.MILTER], posted.origin.at):
+        return "the milter died before it had noted its Received field"
+    domain = recipient.rpartition("@")[2]
+    others = (to for to in message.recipients if to != recipient and to.endswith(f"@{domain}"))
+    if any(
+        ((to, posted.key) in witnesses.posted) != ((to, later.key) in witnesses.posted)
+        for to in others
+    ):
+        return "the request had other recipients"
+    return None
 
 
 def _suspect(message, recipient, first, second, witnesses):
@@ -199,9 +229,7 @@ def _posted_too(message, recipient, posted, relayed, witnesses):
 
 def _not_routed(message, posted, relayed, witnesses):
     """Postfix had not heard the request's result, and then chose SMTP by itself."""
-    unheard = witnesses.answer_lost(message, posted) or witnesses.fault_near(
-        [faults.SENDING_POSTFIX], *_queueing(message, posted)
-    )
+    unheard = witnesses.unheard(message, posted)
     sign = f"posted as {posted.key} ({unheard}), and sent as {relayed.departure.id}"
     return NO_ROUTE, sign, unheard and witnesses.no_route(relayed, posted.arrival.at)
 

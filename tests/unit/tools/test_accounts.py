@@ -71,8 +71,8 @@ def test_a_message_that_is_sent_twice_must_arrive_twice():
 
 
 def test_only_its_own_requeue_counts():
-    assert copy(ARRIVAL + POST + REQUEUE + ORIGIN)[1].requeued
-    assert not copy(BY_IDMX, old=REQUEUE + ORIGIN)[1].requeued
+    assert copy(ARRIVAL + POST + REQUEUE + ORIGIN)[1].requeues
+    assert not copy(BY_IDMX, old=REQUEUE + ORIGIN)[1].requeues
 
 
 @pytest.mark.parametrize(("hops", "found"), [(BY_FALLBACK, True), (BY_IDMX, False)])

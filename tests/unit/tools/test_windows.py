@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tools.soak import faults
-from tools.soak.evidence import BOUNCE, FALLBACK, MILTER, SMTP, Copy, Hop
+from tools.soak.evidence import BOUNCE, FALLBACK, MILTER, SMTP, TRANSPORT, Copy, Hop
 from tools.soak.messages import Attempt, Message
 from tools.soak.windows import (
     LEDGER_LOST,
@@ -28,6 +28,9 @@ EXPIRED = {(TO, "F1"): "IDMX failed throughout the fallback window: no answer"}
 
 def later(copy, **changes):
     return replace(copy, written=110, arrival=Hop("R2", 110), **changes)
+
+
+REQUEUED = later(POSTED, key="k2", requeues=(Hop("S2", 105),))
 
 
 def fault_at(kind, at, lasting=0):
@@ -69,8 +72,8 @@ ALL_FAULTS = (
         (BOUNCED, BOUNCED, faults.SENDING_POSTFIX, POSTFIX_ALONE),
         (POSTED, POSTED, faults.RECEIVING_POSTFIX, POSTFIX_ALONE),
         (POSTED, later(HANDED), faults.LOST_ANSWERS, UNKNOWN_OUTCOME),
-        (POSTED, later(POSTED, key="k2"), faults.LEDGER, LEDGER_LOST),
-        (POSTED, later(POSTED, key="k2"), faults.EMPTIED, LEDGER_LOST),
+        (POSTED, REQUEUED, faults.LEDGER, LEDGER_LOST),
+        (POSTED, REQUEUED, faults.EMPTIED, LEDGER_LOST),
     ],
 )
 def test_a_window_needs_its_fault_at_that_time(first, second, fault, expected):
@@ -104,11 +107,29 @@ def test_silence_counts_for_as_long_as_it_lasts():
 
 
 def test_a_lost_ledger_excuses_only_a_request_that_was_in_doubt_then():
-    again = later(POSTED, key="k2")
+    again = REQUEUED
     assert window(POSTED, again, [faults.CUT, fault_at(faults.LEDGER, 107)]) == LEDGER_LOST
     assert window(POSTED, again, [fault_at(faults.LEDGER, 107)]) is None
     assert window(POSTED, again, [faults.CUT, fault_at(faults.LEDGER, 120)]) is None
     assert window(RELAYED, later(POSTED), [faults.LEDGER]) is None
+
+
+def test_a_lost_ledger_excuses_no_new_key_for_the_same_request():
+    lost = fault_at(faults.LEDGER, 107)
+    assert window(POSTED, later(POSTED, key="k2"), [*ALL_FAULTS, lost]) is None
+    assert window(POSTED, later(RELAYED), [faults.CUT, lost]) is None
+    from_queue = later(POSTED, key="k2", path=TRANSPORT)
+    assert window(POSTED, from_queue, [faults.CUT, lost]) is None
+    assert window(POSTED, from_queue, [faults.MILTER, lost]) == LEDGER_LOST
+
+
+@pytest.mark.parametrize(("keys", "expected"), [(["k1"], LEDGER_LOST), (["k1", "k2"], None)])
+def test_a_lost_ledger_excuses_a_request_that_has_lost_a_recipient(keys, expected):
+    other = "m0-1@steady.test"
+    posted = {(other, key) for key in keys}
+    witnesses = Witnesses([fault_at(faults.LEDGER, 101)], {"R1", "R2"}, set(), {}, posted=posted)
+    found = explain(Message(0, [TO, other]), TO, POSTED, later(POSTED, key="k2"), witnesses)
+    assert (found and found[0]) == expected
 
 
 def test_smtp_after_a_request_needs_doubt_and_no_policy_daemon_as_postfix_took_it_up():

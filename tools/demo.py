@@ -1,11 +1,14 @@
 """`make demo`: real mail between three domains, with the real log lines and headers."""
 
+import contextlib
+import ipaddress
 import re
 import shutil
 import smtplib
 import textwrap
 
 from tests.lab import Lab, compose, new_tag
+from tests.lab.nameserver import BLOCKLIST
 
 # The draft's minutes and hours, shortened to seconds.
 QUICK = {"first_retry": "2s", "fallback_window": "5s"}
@@ -44,6 +47,30 @@ def arrival(sender, receiver, tag, queue_id, by_idmx):
         show("in the mailbox", field)
 
 
+def refusal(host, to, **options):
+    """What its SMTP server says to a message that it must not take."""
+    try:
+        host.send(to, **options)
+    except smtplib.SMTPRecipientsRefused as error:
+        code, text = error.recipients[to]
+    except smtplib.SMTPDataError as error:
+        code, text = error.smtp_code, error.smtp_error
+    else:
+        raise AssertionError(f"mail for {to} was not refused")
+    return f"{code} {text.decode()}"
+
+
+@contextlib.contextmanager
+def blocklisted(address, at):
+    """An smtpd remembers what a blocklist said, so Postfix is reloaded."""
+    name = ipaddress.ip_address(address).reverse_pointer.replace("in-addr.arpa", BLOCKLIST)
+    at.lab.dns.set(name, "A", "127.0.0.2")
+    at.reload_postfix()
+    yield
+    at.lab.dns.set(name, "A")
+    at.reload_postfix()
+
+
 def remove_product(host):
     """Postfix keeps our wiring, and is not even reloaded."""
     for daemon in host.daemons:
@@ -60,7 +87,11 @@ def main():
     print("Starting three Postfix servers, DNS and a CA in a private network ...")
     with Lab() as lab:
         a = lab.host("a.test", sends=True, dkim=True, config={"testing": QUICK})
-        b = lab.host("b.test", receives=True)
+        b = lab.host(
+            "b.test",
+            receives=True,
+            main={"smtpd_client_restrictions": f"reject_rbl_client {BLOCKLIST}"},
+        )
         legacy = lab.host("old.test")
         print("a.test sends IDMX, b.test receives it, and old.test knows only SMTP.")
         print("Waits are shortened: a real milter delivers directly once a route is 30 s old.")
@@ -72,12 +103,7 @@ def main():
         arrival(a, legacy, *send(a, "carol@old.test"), by_idmx=False)
 
         heading("3. An unknown user is refused when the author presses Send")
-        try:
-            send(a, "nobody@b.test")
-        except smtplib.SMTPDataError as refusal:
-            show("mail client", f"{refusal.smtp_code} {refusal.smtp_error.decode()}")
-        else:
-            raise AssertionError("the unknown user was not refused")
+        show("mail client", refusal(a, "nobody@b.test"))
 
         heading("4. While b.test's bridge is down, mail waits in Postfix's queue and is retried")
         a.configure(testing={"fallback_window": "1h"})
@@ -92,8 +118,19 @@ def main():
         b.bridge.stop()
         arrival(a, b, *send(a, "dave@b.test"), by_idmx=False)
 
-        heading("6. With all of our daemons killed and their files deleted, mail goes by SMTP")
+        heading("6. `postfix-idmx trace dave@b.test` tells what became of that message")
+        print(textwrap.indent(a.cli("trace", "dave@b.test").stdout, "  "), end="")
+
+        heading("7. A blocklisted address is refused over SMTP, and gets through by its signature")
         b.bridge.start()
+        with blocklisted(a.address, at=b):
+            show("over SMTP", refusal(b, "bob@b.test", sender="alice@a.test", source=a.address))
+            show("over IDMX", refusal(a, "bob@b.test"))
+            show("b.test sets", 'inbound.trust = ["a.test"]')
+            assert b.configure(inbound={"trust": ["a.test"]})
+            arrival(a, b, *send(a, "bob@b.test"), by_idmx=True)
+
+        heading("8. With all of our daemons killed and their files deleted, mail goes by SMTP")
         for host in (a, b):
             remove_product(host)
         arrival(a, b, *send(a, "postmaster@b.test"), by_idmx=False)

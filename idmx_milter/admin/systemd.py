@@ -36,23 +36,29 @@ def start_command(config: Config, daemon: str) -> str:
 
 
 def start(daemon: str) -> None:
-    """Restarts one that runs, since not every setting can be reloaded. It drains first."""
-    _link("enable", daemon)
-    if _systemctl("restart", unit(daemon)).returncode:
-        raise OperatorError(
-            f"{unit(daemon)} did not start; 'journalctl -u {unit(daemon)}' tells why"
-        )
+    start_unit(unit(daemon))
 
 
 def stop(daemon: str) -> None:
-    _link("disable", daemon)
-    _require("stop", unit(daemon))
+    stop_unit(unit(daemon))
 
 
-def _link(verb: str, daemon: str) -> None:
+def start_unit(name: str) -> None:
+    """Restarts one that runs, since not every setting can be reloaded. A daemon drains first."""
+    _link("enable", name)
+    if _systemctl("restart", name).returncode:
+        raise OperatorError(f"{name} did not start; 'journalctl -u {name}' tells why")
+
+
+def stop_unit(name: str) -> None:
+    _link("disable", name)
+    _require("stop", name)
+
+
+def _link(verb: str, name: str) -> None:
     # With --root, systemctl edits the links itself. While Debian is being upgraded, the
     # running systemd is older than systemctl and may not understand its request to do so.
-    _require("--root=/", verb, unit(daemon))
+    _require("--root=/", verb, name)
     _systemctl("daemon-reload")
 
 

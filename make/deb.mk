@@ -5,8 +5,8 @@ DEB_WHEELS := build/deb/wheels
 # The libraries fit one Python, so each Debian release has its own package. Testing has no number.
 DEB_SUFFIX := +deb$(shell . /etc/os-release && echo "$${VERSION_ID:-$$VERSION_CODENAME}")
 DEB_CODENAME := $(shell . /etc/os-release && echo "$$VERSION_CODENAME")
-# The commit of the release that the upgrade is tested from.
-DEB_RELEASED := 1deeaac
+# The commits of the releases that the upgrade is tested from.
+DEB_RELEASED := 1deeaac a4cc29f
 ROOTS ?= /var/tmp/postfix-idmx
 
 .PHONY: deb test-deb test-debian-upgrade
@@ -32,7 +32,7 @@ define on_machine
 	nice tools/scripts/in-lab env DEB_ROOT=$(ROOTS)/$1-machine $(BIN)/pytest -v -x $2 $(TESTS)
 endef
 
-test-deb: deb build/released/dist lab
+test-deb: deb $(DEB_RELEASED:%=build/released/%/dist) lab
 	$(call on_machine,$(DEB_CODENAME),tests/deb/check_*.py)
 
 test-debian-upgrade: lab
@@ -40,10 +40,10 @@ test-debian-upgrade: lab
 	@$(MAKE) --no-print-directory deb RELEASE=trixie
 	$(call on_machine,bookworm,tests/deb/debian_upgrade.py)
 
-build/released/dist: make/deb.mk | .venv/installed
+build/released/%/dist: | .venv/installed
 	@tools/scripts/install-packages git
 	@rm -rf $(@D) && mkdir -p $(@D)
-	@git -c safe.directory='*' archive --output=$(@D)/source.tar $(DEB_RELEASED)
+	@git -c safe.directory='*' archive --output=$(@D)/source.tar $*
 	@tar -xf $(@D)/source.tar -C $(@D)
 	@$(MAKE) -C $(@D) --no-print-directory --assume-old=.venv/installed BIN=$(abspath $(BIN)) deb \
 		|| { rm -rf $@; exit 1; }

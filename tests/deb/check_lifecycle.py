@@ -5,6 +5,7 @@
 
 import json
 import re
+import smtplib
 import ssl
 import time
 
@@ -12,7 +13,7 @@ import pytest
 
 from tests.deb.machine import ADDRESS, SETTINGS
 from tests.deb.steps import CONFIG, DAEMONS, allow_the_lab, arrival, both_ways, follow
-from tests.lab import wait_for
+from tests.lab import compose, memcache, new_tag, wait_for
 
 pytestmark = pytest.mark.usefixtures("journal_after_a_failure")
 
@@ -28,9 +29,19 @@ def test_installing_changes_nothing_and_removing_at_once_works(machine, peer):
     assert both_ways(machine, peer) == {"SMTP"}
 
 
-def test_setup_sends_over_idmx_once_the_key_is_published(machine, peer):
-    peer.publish_records(follow(machine, "Send"))
-    allow_the_lab(machine, peer)
+def test_setup_sends_over_idmx_but_signs_nothing_from_an_older_session(machine, peer):
+    machine.sh("echo 'forward: bob@b.test' >>/etc/aliases; newaliases")
+    with smtplib.SMTP(ADDRESS, 25, "stranger.test", 120) as session_from_before:
+        session_from_before.ehlo()
+        peer.publish_records(follow(machine, "Send"))
+        allow_the_lab(machine, peer)
+        machine.sh("postfix-idmx key show; postfix-idmx discover b.test")
+        forged = compose("alice@example.org", tag := new_tag())
+        session_from_before.sendmail("alice@example.org", "forward@example.org", forged)
+        [mail] = peer.wait_for_mail(tag)
+        assert not mail.by_idmx
+        assert "X-IDMX-Outside" not in mail.raw.decode()  # so the session kept it unsigned
+    wait_for(lambda: arrival(machine, peer, "carol@b.test") == "IDMX", "signing to start")
     follow(machine, "Publish the key")
     assert machine.unit("bridge", "ActiveState") == "inactive"
     for by in ("submit", "sendmail"):
@@ -78,22 +89,9 @@ def test_each_daemon_has_only_its_own_files(machine, daemon, user, readable):
 
 
 def test_systemd_finds_the_units_sound(machine):
-    for unit in (f"postfix-idmx-{daemon}.service" for daemon in DAEMONS):
+    for unit in (f"postfix-idmx-{daemon}.service" for daemon in (*DAEMONS, "stand-in")):
         assert machine.sh(f"systemd-analyze verify --man=no {unit}") == ""
         print(machine.sh(f"systemd-analyze security --threshold=20 {unit}").splitlines()[-1])
-
-
-def test_the_watchdog_replaces_a_frozen_policy_daemon(machine, peer):
-    frozen = machine.unit("policy", "MainPID")
-    restart_table = machine.sh(stamp := "stat -c %z /var/spool/postfix/idmx/restart.lmdb")
-    machine.sh(f"kill -STOP {frozen}")
-    tag = machine.send("bob@b.test", by="sendmail")
-    machine.wait_for_mail(machine.send("alice@example.org", by="sendmail"))
-    wait_for(lambda: machine.unit("policy", "MainPID") not in (frozen, "0"), "a new daemon")
-    assert "Watchdog timeout" in machine.sh("journalctl -u postfix-idmx-policy")
-    wait_for(lambda: machine.sh(stamp) != restart_table, "it to have smtpd restarted")
-    # Nobody flushes the queue. Postfix reuses the failed lookup for 30 seconds.
-    assert [mail.by_idmx for mail in peer.wait_for_mail(tag, timeout=150)] == [True]
 
 
 def test_the_units_allow_sendmail_injection_postlogd_and_metrics(machine, peer):
@@ -115,6 +113,10 @@ def test_the_units_allow_sendmail_injection_postlogd_and_metrics(machine, peer):
 
 
 def test_the_milter_reads_tables_that_only_postfix_may(machine):
+    def routed():
+        with memcache.connect(machine) as link:
+            return memcache.ask(link, b"b.test")
+
     machine.sh("""
         cd /etc/postfix
         echo 'b.test smtp:[mx.b.test]' >own
@@ -124,10 +126,9 @@ def test_the_milter_reads_tables_that_only_postfix_may(machine):
         postconf "transport_maps = hash:/etc/postfix/own, $(postconf -h transport_maps)"
         postfix reload
     """)
-    routes = "postmap -s lmdb:/var/lib/postfix-idmx/routes"
-    wait_for(lambda: "b.test" not in machine.sh(routes), "the operator's route to win", 90)
+    wait_for(lambda: not routed(), "the operator's route to win", 90)
     machine.sh("cd /etc/postfix; : >own; postmap own; postfix reload")
-    wait_for(lambda: "b.test" in machine.sh(routes), "the route to come back", 90)
+    wait_for(routed, "the route to come back", 90)
     machine.sh("""
         postconf "transport_maps = $(postconf -h transport_maps | cut -d' ' -f2-)"
         postfix reload

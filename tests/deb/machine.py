@@ -37,6 +37,7 @@ class Machine:
     def __init__(self, lab):
         self.root = lab.directory / "root"
         run("cp", "-a", "--reflink=auto", os.environ["DEB_ROOT"], self.root)
+        self.queue_dir = self.path("/var/spool/postfix")
         self.write("/etc/hostname", "mail.example.org\n")
         self.write("/etc/hosts", f"127.0.0.1 localhost\n{ADDRESS} mail.example.org\n")
         self.write("/etc/resolv.conf", f"nameserver {GATEWAY}\n")
@@ -140,6 +141,8 @@ class Machine:
         if by == "submit":
             with ThreadPoolExecutor(initializer=join_network, initargs=[self._init]) as inside:
                 inside.submit(_submit, to, message).result()
+        elif by == "stranger":
+            _submit(to, compose("bob@b.test", tag), ADDRESS, "bob@b.test")
         else:
             self.sh(f"sendmail -f alice@example.org {to}", stdin=message)
         return tag
@@ -166,9 +169,9 @@ class Machine:
         wait_for(lambda: not self.queue(), "the machine's queue to empty", timeout=60)
 
 
-def _submit(to, message):
-    with contextlib.closing(smtplib.SMTP("127.0.0.1", 25, "localhost", 120)) as client:
-        client.sendmail("alice@example.org", to, message)
+def _submit(to, message, server="127.0.0.1", sender="alice@example.org"):
+    with contextlib.closing(smtplib.SMTP(server, 25, "localhost", 120)) as client:
+        client.sendmail(sender, to, message)
 
 
 def _new_cgroup():

@@ -3,6 +3,7 @@
 import re
 
 from tests.deb.machine import CHECKOUT
+from tests.lab import wait_for
 
 DAEMONS = ("milter", "policy", "bridge")
 CONFIG = "/etc/postfix-idmx/config.toml"
@@ -42,3 +43,14 @@ def arrival(sender, receiver, to, **options):
 
 def both_ways(machine, peer):
     return {arrival(machine, peer, "bob@b.test"), arrival(peer, machine, "alice@example.org")}
+
+
+def wait_for_idmx(machine, peer):
+    """Every try must arrive. Postfix reuses the route of the last address, hence two of them."""
+
+    def ways():
+        return both_ways(machine, peer) | {arrival(machine, peer, "archive@b.test")}
+
+    for daemon in DAEMONS:
+        wait_for(lambda name=daemon: machine.unit(name, "ActiveState") == "active", daemon)
+    wait_for(lambda: ways() == {"IDMX"}, "mail to go by IDMX", 90)

@@ -1,5 +1,6 @@
 """Mail in both directions while something happens to the machine."""
 
+import re
 import smtplib
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,9 @@ _MOST = 3000  # messages each way
 class Traffic:
     """Flows inside `with`. It has begun before the body runs, and outlasts it."""
 
-    def __init__(self, machine, peer):
-        self._machine, self._peer = machine, peer
+    def __init__(self, machine, peer, flushing=False):
+        """With `flushing`, Postfix retries its queued mail all the while."""
+        self._machine, self._peer, self._flushing = machine, peer, flushing
         self._stop = threading.Event()
         self.sent, self.received, self.refusals = [], [], []
 
@@ -23,6 +25,10 @@ class Traffic:
         self._flows = [
             self._pool.submit(self._flow, self._machine, "bob@b.test", self.sent),
             self._pool.submit(self._flow, self._peer, "alice@example.org", self.received),
+            self._pool.submit(
+                self._flow, self._machine, "alice@example.org", self.received, by="stranger"
+            ),
+            self._pool.submit(self._flush),
         ]
         self._wait_for_more()
         return self
@@ -41,12 +47,21 @@ class Traffic:
         sent, received = len(self.sent) + 3, len(self.received) + 3
         wait_for(lambda: len(self.sent) >= sent and len(self.received) >= received, "traffic", 60)
 
-    def _flow(self, sender, to, taken):
+    def _flow(self, sender, to, taken, **options):
         while not self._stop.wait(_PAUSE) and len(taken) < _MOST:
             try:
-                taken.append(sender.send(to))
+                taken.append(sender.send(to, **options))
             except OSError as error:  # smtplib's errors too
                 self.refusals.append(error)
+
+    def _flush(self):
+        while self._flushing and not self._stop.wait(_PAUSE / 2):
+            self._machine.sh("postqueue -f", check=False)
+
+    def assert_none_was_refused(self):
+        """Not even for the moment."""
+        refusals = self.refusals + re.findall(".*reject:.*", self._machine.log())
+        assert not refusals, refusals
 
     def assert_each_arrived_once(self):
         machine, peer = self._machine, self._peer

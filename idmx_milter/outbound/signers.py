@@ -1,7 +1,6 @@
 """Chooses the key that signs for a domain: one that receivers will find in DNS."""
 
 import logging
-from typing import Any
 
 from idmx_milter.config.model import Config
 from idmx_milter.net.resolver import DnsError
@@ -36,8 +35,7 @@ def load_signers(config: Config) -> Keyring:
 
 
 class Signers:
-    def __init__(self, keyring: Keyring, *others: Any) -> None:
-        watcher: SnapshotWatcher = others[-1]  # until its caller has dropped the cache
+    def __init__(self, keyring: Keyring, watcher: SnapshotWatcher) -> None:
         self._keyring = keyring
         self._last_seen = PublishedKeys(keyring.config)
         self._doubted: set[KeyId] = set()  # the resolver may hold an old record of these

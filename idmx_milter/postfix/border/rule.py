@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from itertools import dropwhile
 
 from idmx_milter.config.model import Network
-from idmx_milter.postfix.border.marks import NAME, TABLE
+from idmx_milter.postfix.border.marks import TABLE
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.syntax import Service, referenced_name, split_list
 from idmx_milter.postfix.settings.values import Settings
 
-MARK = NAME  # until its last caller has moved to marks.NAME
 LIST = "smtpd_data_restrictions"
 RULE = "idmx_border"  # our parameter in main.cf
 TRUSTED = ("permit_mynetworks", "permit_sasl_authenticated")

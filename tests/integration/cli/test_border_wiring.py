@@ -73,5 +73,10 @@ def test_the_rule_goes_only_where_it_changes_no_verdict(idle, wired):
 
 def test_mail_by_the_bridge_is_marked_like_any_strangers(lab):
     host = lab.host("both.test", sends=True, receives=True)
-    [mail] = host.wait_for_mail(lab.host("friend.test", sends=True).send("bob@both.test"))
-    assert (mail.by_idmx, mail.fields("X-IDMX-Outside")) == (True, ["forwardable"])
+    friend = lab.host("friend.test", sends=True)
+    for inject in ("smtpd", "sendmail"):
+        host.bridge.stop()
+        host.configure(inbound={"inject": inject})
+        host.bridge.start()
+        [mail] = host.wait_for_mail(friend.send("bob@both.test"))
+        assert (mail.by_idmx, mail.fields("X-IDMX-Outside")) == (True, ["forwardable"])

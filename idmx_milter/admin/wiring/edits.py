@@ -77,7 +77,8 @@ def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files
         copies = {name: clone.name for name, clone in clones.items()}
         main |= _transport_limits(files.main, copies | {smtp_name: names.FALLBACK_TRANSPORT})
     if config.inbound:
-        bridges = inbound_services(services, settings)  # first, so that they lack the removal
+        # First, so that they lack the removal.
+        bridges = inbound_services(services, settings, config.inbound)
         parameters, services = forged_results.with_removal(
             main, services, settings, config.inbound, secret
         )

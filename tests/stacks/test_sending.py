@@ -192,7 +192,7 @@ def test_a_lists_mail_is_signed_by_us(stack, peers):
     """As a list manager sends it on: with its own sender, and the stranger's header."""
     [posted] = stack.wait_for_mail(tag := stack.send(stack.mailboxes[1], by="stranger"))
     message = b"List-Id: <list.test>\n" + posted.raw.replace(b"Delivered-To:", b"X-BeenThere:")
-    stack.sendmail(peers.address(), message, stack.mailboxes[1])
+    stack.sendmail(peers.address(), message, f"team-bounces@{stack.domain}")
     post, mail = peers.arrival(tag)
     assert (signer_of(post), mail.fields("From")) == (stack.domain, ["sam@outside.test"])
 

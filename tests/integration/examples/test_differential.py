@@ -100,6 +100,7 @@ def essence(mail):
         facts = ((block["Final-Recipient"], block["Status"]) for block in mail.report)
         return mail.recipient, *facts
     head = re.sub(rb"SRS0=[^=]+=[^=]+=", b"SRS0=", mail.head)  # both change at midnight
+    head = re.sub(rb"(?m)^X-IDMX-Outside: \w+\n", b"", head)  # the README names it
     fields = tuple(field for field in re.split(rb"\n(?![ \t])", head) if not TRACE.match(field))
     signed = bool(mail.fields("DKIM-Signature")) and dkim_verifies(mail)
     return mail.recipient, fields, signed, mail.body

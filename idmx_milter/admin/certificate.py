@@ -18,9 +18,9 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
 from idmx_milter.admin import accounts
-from idmx_milter.admin.wiring.receiving import public_smtpd
 from idmx_milter.config.model import Config
 from idmx_milter.inbound.http.certificate import Pair, parse_pair
+from idmx_milter.inbound.inject.port_25 import public_smtpd
 from idmx_milter.postfix.routing.hosting import public_domains
 from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.runtime.errors import OperatorError

@@ -68,9 +68,7 @@ def receiving_domains(inbound: Inbound, snapshot: PostfixSnapshot) -> DomainList
 
 def relayed_domains(inbound: Inbound, snapshot: PostfixSnapshot) -> list[Domain]:
     """The bridge takes their mail too. Whether they announce this host is for their owners."""
-    return (
-        [] if inbound.domains else hosting.public_domains(snapshot.routing.items("relay_domains"))
-    )
+    return [] if inbound.domains else hosting.list_hosted(snapshot, ["relay_domains"]).domains
 
 
 def _with_guesses(

@@ -4,13 +4,11 @@ import contextlib
 import re
 from pathlib import Path
 
-from idmx_milter.postfix.routing.rulings import Obstacle, rule_on
+from idmx_milter.postfix.routing.sender_routes import route_without_tables
 from idmx_milter.postfix.settings.instance import Postfix, PostfixError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
-from idmx_milter.protocol.domain import Domain
 
 _OLDEST = (3, 7)  # the first with patterns written inside main.cf
-_ANY_DOMAIN = Domain("doctor.invalid")
 
 
 def version_of(postfix: Postfix) -> str:
@@ -47,5 +45,6 @@ def instance_advice(directory: Path) -> str:
 
 
 def _sends(snapshot: PostfixSnapshot) -> bool:
-    obstacle = rule_on([_ANY_DOMAIN], snapshot, False)[_ANY_DOMAIN].obstacle
-    return obstacle not in (Obstacle.RELAY, Obstacle.ROUTE)
+    elsewhere = snapshot.lookup(snapshot.routing.items("transport_maps"), ["*"]).get("*", ":")
+    hands_on = route_without_tables(snapshot).next_hop or elsewhere.partition(":")[2]
+    return bool(snapshot.settings.smtp_service and not hands_on)

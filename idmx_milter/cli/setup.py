@@ -98,7 +98,7 @@ def run(arguments: argparse.Namespace) -> int:
         undo.undo(arguments.config, arguments.dry_run)
         return 0
     if arguments.rewire:
-        rewire.renew(load_config(arguments.config.absolute()), arguments.dry_run)
+        rewire.upgrade(arguments.config.absolute(), arguments.dry_run)
         return 0
     config, proposal = _configuration(arguments.config.absolute(), arguments.receive)
     postfix = Postfix(config.postfix_dir)

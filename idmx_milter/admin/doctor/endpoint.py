@@ -12,7 +12,7 @@ from dataclasses import replace
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from idmx_milter.admin.doctor.finding import Finding, Level, condensed, error, note, ok, warning
-from idmx_milter.config.model import Config
+from idmx_milter.config.model import Config, Inbound
 from idmx_milter.discovery.endpoint import Endpoint
 from idmx_milter.inbound.refusal import Code
 from idmx_milter.net.addresses import address_records, is_internal, source_towards
@@ -23,6 +23,7 @@ from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.signature import MESSAGES_PATH, Content, Signer
+from idmx_milter.runtime.listen import Listen
 
 _MOST = 8  # endpoints
 _CONNECT_TIMEOUT, _TIMEOUT = 4, 15
@@ -88,11 +89,17 @@ async def _closed(config: Config, https: Https, peer: Peer, failure: str) -> Fin
     if not is_internal(ipaddress.ip_address(source)):
         return error(fault, "check that this address and inbound.hostnames are this host's")
     # Many routers do not lead a connection to their public address back inside.
-    inside = replace(peer, address=source)
+    inside = replace(peer, address=_bound_address(config.inbound) or source)
     if await _connection_fault(inside):
         return warning(f"{fault}, which NAT may explain", "try it from another host")
     found = await _requests(https, inside)
     return ok(f"{inside}, though not through NAT") if found.level is Level.OK else found
+
+
+def _bound_address(inbound: Inbound) -> str | None:
+    if inbound.tls and isinstance(listen := inbound.listen, Listen):
+        return None if ipaddress.ip_address(listen.host).is_unspecified else listen.host
+    return None
 
 
 async def _connection_fault(peer: Peer) -> str | None:

@@ -21,6 +21,7 @@ from idmx_milter.admin.doctor.finding import (
 from idmx_milter.admin.publication import ask_all
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
+from idmx_milter.discovery.capabilities import MAX_CLOCK_OFFSET
 from idmx_milter.discovery.decision import Announcement, decide
 from idmx_milter.discovery.endpoint import Advertisement
 from idmx_milter.discovery.svcb import look_up
@@ -40,6 +41,7 @@ class _Tried:
     port: int
     connected: bool
     fault: str | None
+    clocks_apart: bool = False
 
 
 def receivers(subject: Subject) -> Iterator[Finding]:
@@ -64,14 +66,15 @@ def _receivers(subject: Subject) -> Iterator[Finding]:
         if not each.fault:
             continue
         fate = "waits, and goes by SMTP after some hours" if routed[domain] else "goes by SMTP"
-        ours = each.port not in open_ports  # as far as can be told
-        mend = f"allow outgoing connections to port {each.port}, or else " if ours else ""
-        findings.append(
-            (error if ours and routed[domain] else warning)(
-                f"mail to {domain} {fate}: {each.fault}",
-                f"{mend}tell its postmaster; outbound.never keeps a domain on SMTP",
-            )
-        )
+        ours = None  # the cause is taken for this host's unless another receiver shows otherwise
+        if each.port not in open_ports:
+            ours = f"allow outgoing connections to port {each.port}"
+        elif each.clocks_apart and all(other.fault for other in tried.values()):
+            ours = "set this host's clock by NTP"
+        theirs = "tell its postmaster; outbound.never keeps a domain on SMTP"
+        report = error if ours and routed[domain] else warning
+        mend = f"{ours}, or else {theirs}" if ours else theirs
+        findings.append(report(f"mail to {domain} {fate}: {each.fault}", mend))
     yield from condensed(findings, "'postfix-idmx status' lists the mail that waits")
     if reached := len(tried) - len(findings):
         yield ok(f"{reached} of {len(tried)} IDMX domains that had mail lately can be reached")
@@ -128,6 +131,8 @@ async def _try(https: Https, peer: Peer) -> _Tried:
         response = await https.request(peer, "GET", CAPABILITIES_PATH, _TIMEOUT)
     except NoResponse as failure:
         return _Tried(peer.port, False, str(failure))
+    if (offset := abs(response.clock_offset(time.time()))) > MAX_CLOCK_OFFSET:
+        return _Tried(peer.port, True, f"its clock and ours are {offset:.0f} seconds apart", True)
     with contextlib.suppress(ValueError):
         Capabilities.parse(response.body)
         return _Tried(peer.port, True, None)

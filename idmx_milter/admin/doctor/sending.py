@@ -81,19 +81,30 @@ def _lifetimes(subject: Subject) -> Iterator[Finding]:
 def _queue_access(subject: Subject) -> Iterator[Finding]:
     if os.geteuid() == 0 and not subject.postfix.is_running():  # Postfix logs others as fatal
         return
-    if not (listable := can_list(subject.settings)):
+    if not _lists_queue(subject):
         yield note(
-            "master.cf has no showq service, so the queue cannot be listed. Mail that was deferred"
-            " while our daemons were down waits for Postfix's next queue run; setup adds it"
+            "the milter cannot list the queue: master.cf has no showq service, or"
+            f" authorized_mailq_users lacks {_user()}. IDMX works, but mail that was deferred while"
+            " the milter was down waits for Postfix's next queue run, and deleted mail stays in"
+            " 'status' for some hours"
         )
     try:
-        sum(1 for _ in (list_queue(subject.postfix) if listable else ()))
         retry_now(subject.postfix, "0000000000")
     except PostfixError as failure:
-        yield error(
-            f"the milter cannot list or flush Postfix's queue, so retries are late: {failure}",
-            f"allow {_user()} in authorized_flush_users and authorized_mailq_users",
+        yield warning(
+            f"IDMX retries follow Postfix's schedule, which is slower: {failure}",
+            f"allow {_user()} in authorized_flush_users",
         )
+
+
+def _lists_queue(subject: Subject) -> bool:
+    if not can_list(subject.settings):
+        return False
+    try:
+        next(list_queue(subject.postfix), None)
+    except PostfixError:
+        return False
+    return True
 
 
 def direct(subject: Subject) -> Iterator[Finding]:

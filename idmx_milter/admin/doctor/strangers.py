@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from idmx_milter.admin.doctor.finding import RUN_SETUP, Finding, Subject, error, note, warning
 from idmx_milter.admin.domains import name_some
 from idmx_milter.admin.gateways import find_gateways
+from idmx_milter.postfix.border.rule import entrances
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.values import RESTRICTION_LISTS, Settings
@@ -35,9 +36,8 @@ def strangers(subject: Subject) -> Iterator[Finding]:
 def _logins(settings: Settings) -> Iterator[Finding]:
     free = [
         service.key
-        for service in settings.services
-        if service.command == "smtpd"
-        and not names.is_our_service(service)
+        for service in entrances(settings)
+        if not names.is_our_service(service)
         and (smtpd := settings.seen_by(service)).enabled("smtpd_sasl_auth_enable")
         and not (smtpd["smtpd_sender_login_maps"] and _binds_sender(smtpd))
     ]

@@ -7,6 +7,7 @@ from idmx_milter.admin.doctor.border import border
 from idmx_milter.admin.doctor.finding import RUN_SETUP, Finding, Subject, error, or_ok, warning
 from idmx_milter.admin.doctor.senders import routes_fault
 from idmx_milter.admin.wiring import editor
+from idmx_milter.inbound.inject.copies import TRUSTED_SMTPD
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.names import is_our_milter, is_our_service
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
@@ -29,7 +30,7 @@ def wiring(subject: Subject) -> list[Finding]:
 
 def _services(actual: Settings, expected: Settings) -> Iterator[Finding]:
     for wanted in filter(is_our_service, expected.services):
-        if wanted.name == "idmx-in-trusted":
+        if wanted.name == TRUSTED_SMTPD:
             continue  # wired ahead of need; the check of injection reports it when it matters
         if not (service := actual.service(wanted.name)):
             yield error(f"master.cf lacks the service {wanted.name}", RUN_SETUP)
@@ -69,7 +70,7 @@ def _milters(settings: Settings) -> Iterator[Finding]:
         if ours is None:
             report = warning if service else error
             yield report(
-                f"{where} lacks our milter, so its mail finds no new IDMX domains", RUN_SETUP
+                f"{where} lacks our milter, so a domain's first message goes by SMTP", RUN_SETUP
             )
         elif not re.search(r"default_action\s*=\s*accept", ours):
             yield error(

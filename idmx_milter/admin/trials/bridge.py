@@ -17,10 +17,12 @@ from idmx_milter.runtime.errors import OperatorError
 def start_obstacle(config: Config, wired: Settings) -> str | None:
     inbound = config.inbound
     assert inbound
+    if os.geteuid() != 0:  # a dry run, without the rights for the rest
+        return postfix_problem(inbound, wired)
     try:
         if certificate.is_borrowed(config) and not certificate.copy_path(config.path).exists():
             certificate.trusted_pair(config, wired)  # from which setup makes the copy
-        elif os.geteuid() == 0:  # a dry run may lack the rights
+        else:
             accounts.call_as(accounts.BRIDGE, _load_certificate, inbound)
         _check_store(inbound)
     except OperatorError as failure:

@@ -17,7 +17,7 @@ from idmx_milter.net.addresses import source_towards
 from idmx_milter.postfix.settings.instance import Postfix, Reload
 from idmx_milter.postfix.settings.networks import Networks
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
-from idmx_milter.postfix.settings.syntax import Service
+from idmx_milter.postfix.settings.syntax import Service, seconds
 from idmx_milter.postfix.settings.values import Settings, port_of
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.errors import OperatorError
@@ -29,7 +29,7 @@ _UNUSUAL_LOOPBACK = "127.254.0.1"
 class Outcome(enum.IntEnum):
     """From worst to best."""
 
-    CLOSED = enum.auto()
+    CLOSED = enum.auto()  # or it cannot be tried
     BROKEN = enum.auto()  # by a fault of the server, whoever the client is
     REFUSED = enum.auto()  # by a rule
     POSTMASTER_ONLY = enum.auto()  # for <postmaster>, Postfix skips the rules before DATA
@@ -77,6 +77,9 @@ def apply_and_prove(postfix: Postfix, plan: editor.Plan, wanted: Files) -> Reloa
 
 def _try_port(listener: Service, snapshot: PostfixSnapshot) -> PortTrial:
     seen = snapshot.settings.seen_by(listener)
+    wait = seen["postscreen_greet_wait"]
+    if listener.command == "postscreen" and seconds(wait, "s") > _TIMEOUT / 2:
+        return PortTrial(Outcome.CLOSED, f"postscreen_greet_wait is {wait}, too long to wait for")
     proxied = bool(seen[f"{listener.command}_upstream_proxy_protocol"])
     trusts = Networks(seen.items("mynetworks"), snapshot.lookup).trusts
     ways = sorted(_ways_to(listener, seen), key=lambda way: trusts(way[0]))

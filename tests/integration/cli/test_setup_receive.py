@@ -93,11 +93,13 @@ def test_without_a_list_of_domains_postfix_decides(lab, refusal):
         )
     assert ours.results == ["accepted", "rejected recipient_not_found"]
     assert relayed.results == ["accepted", "accepted"]
-    if refusal == "defer_unauth_destination":
-        assert foreign.refusal == (503, "domain_deferred")
-    else:
-        assert foreign.refusal == (403, "domain_not_served")
-        assert foreign.json["type"].endswith("/policy_rejected")
+    assert foreign.refusal == (403, "domain_not_served")
+    assert foreign.json["type"].endswith("/policy_rejected")
+
+
+def test_a_queue_that_the_milter_may_not_list_is_no_error(host):
+    host.postconf(authorized_mailq_users="nagios")
+    assert "authorized_mailq_users lacks postfix-idmx. IDMX works" in host.cli("doctor").stdout
 
 
 def test_the_bridge_gets_that_pair_and_no_more(host):

@@ -37,9 +37,10 @@ def unguarded(settings: Settings, strangers: Collection[Network]) -> Iterator[Ga
                 yield Gap(
                     f"{service.key} lacks '-o mynetworks=', so outside mail could pass for yours"
                 )
-        elif obstacle in ("", "permit") or not smtpd[rule.RULE]:
+        elif obstacle in ("", "permit"):
             yield Gap(f"{where} lacks ${rule.RULE}")
-        elif not rule.is_rule(smtpd[rule.RULE], strangers):
+        # postconf leaves the rule out while no list names it.
+        elif smtpd[rule.RULE] and not rule.is_rule(smtpd[rule.RULE], strangers):
             yield Gap(
                 f"{rule.RULE} is not the rule that this release and outbound.strangers call for",
                 f"{RUN_SETUP}; if you wire by hand, 'setup --dry-run' prints the rule",

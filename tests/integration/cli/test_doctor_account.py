@@ -263,6 +263,18 @@ def a_record_that_bypasses_a_gateway(world, change):
     return both_ways(world, world.direct)
 
 
+@case("idmx-in")
+def a_rule_added_to_port_25_after_setup(world, change):
+    change.postfix(world.direct, "smtp/inet/smtpd_helo_restrictions=reject_invalid_helo_hostname")
+    return both_ways(world, world.direct)
+
+
+@case("message_size_limit")
+def a_size_limit_lowered_after_setup(world, change):
+    change.postfix(world.direct, message_size_limit="1000000")
+    return both_ways(world, world.direct)
+
+
 @case("451 4.3.")
 def a_table_that_smtpd_cannot_open(world, change):
     change.postfix(world.sending, smtpd_client_restrictions="check_client_access texthash:/none")

@@ -160,6 +160,16 @@ def test_a_state_file_that_cannot_be_opened_is_one_finding(lab):
     assert "main.cf and master.cf are wired" in printed
 
 
+def test_a_policy_service_first_at_data_gets_a_remedy_that_works(lab):
+    check = "check_policy_service inet:127.0.0.1:1"
+    host = lab.host("data.test", sends=True, main={"smtpd_data_restrictions": check}, start=False)
+    host.cli("setup")
+    assert "start that list with permit_mynetworks, permit_sasl" in said(host, "wiring")
+    host.postconf(smtpd_data_restrictions=f"permit_mynetworks, permit_sasl_authenticated, {check}")
+    host.cli("setup")
+    assert said(host, "wiring").startswith("ok: ")
+
+
 def test_a_new_server_with_the_old_configuration(lab):
     trust = {"outbound": {"ca_file": str(lab.ca.certificate)}}
     old, new = (lab.host(f"{age}.test", config=trust, start=False) for age in ("old", "new"))

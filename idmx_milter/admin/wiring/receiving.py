@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.inject.copies import copies_of_port_25
-from idmx_milter.inbound.inject.port_25 import public_smtpd as public_smtpd
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.syntax import Service
 from idmx_milter.postfix.settings.values import Settings
@@ -23,6 +22,6 @@ KEEPER_PARAMETERS = {
 
 
 def inbound_services(
-    services: Sequence[Service], settings: Settings, inbound: Inbound | None = None
+    services: Sequence[Service], settings: Settings, inbound: Inbound
 ) -> list[Service]:
-    return copies_of_port_25(services, settings, inbound.trust_skips if inbound else ())
+    return copies_of_port_25(services, settings, inbound.trust_skips)

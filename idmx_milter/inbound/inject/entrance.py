@@ -25,12 +25,13 @@ def entrance_problem(
     lists: Lists | None = None,
 ) -> str | None:
     """Why that smtpd would not judge as port 25 does, if it would not. `lists` are its own."""
-    if not (service := entrance(settings, smtpd)) or not settings.service(smtpd):
+    services = postfix.services()
+    if not (service := entrance(settings, smtpd)) or all(s.name != smtpd for s in services):
         return f"master.cf has no service {smtpd}"
     parameter = f"{service.command}_upstream_proxy_protocol"
     if settings.seen_by(service)[parameter] != "haproxy":
         return f"the service {service.name} in master.cf lacks -o {parameter}=haproxy"
-    changes = copies.differences(smtpd, lists, postfix.services(), settings, _written(postfix))
+    changes = copies.differences(smtpd, lists, services, settings, _written(postfix))
     if changed := next(changes, None):
         return f"port 25 differs from its copy {smtpd} in {changed}"
     return None

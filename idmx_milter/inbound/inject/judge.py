@@ -54,6 +54,7 @@ class Judge:
         self._own = if_true(copies.OWN_SMTPD, copies.own_lists(settings))
         lists = copies.trusted_lists(settings, inbound.trust_skips)
         self._trusted = if_true(copies.TRUSTED_SMTPD, lists) if lists else self._usual
+        self._never_relaying = {self._trusted, self._own} - {self._usual, None}
         self._trust = inbound.trust
 
     async def check(self, arrival: Arrival) -> list[Reply]:
@@ -89,6 +90,10 @@ class Judge:
         answers = await (smtpd or self._usual).offer(arrival, client, with_content)
         if all(answer.reply.ok for answer in answers):
             return answers
+        if smtpd in self._never_relaying and all(is_relay_denied(a.reply) for a in answers):
+            # A table, or permit_mx_backup, may open a domain to all that no list of domains has.
+            usual = await self._usual.offer(arrival, client, with_content)
+            return usual if any(answer.reply.ok for answer in usual) else answers
         if not smtpd:
             suspects = list(filter(_may_be_the_host, answers))
             return _in_doubt(answers, suspects, Code.VERDICT_IN_DOUBT)

@@ -2,8 +2,7 @@
 
 import pytest
 
-from idmx_milter.admin.wiring.receiving import inbound_services
-from idmx_milter.inbound.inject.copies import LEAST_SIZE_LIMIT
+from idmx_milter.inbound.inject.copies import LEAST_SIZE_LIMIT, copies_of_port_25
 from idmx_milter.inbound.inject.port_25 import public_listeners
 from idmx_milter.postfix.settings.syntax import Service
 from idmx_milter.postfix.settings.values import Settings
@@ -33,11 +32,11 @@ def test_the_most_public_listener_is_chosen(entries, chosen):
 @pytest.mark.parametrize(("own", "copied"), [(10240000, LEAST_SIZE_LIMIT), (0, 0), (10**8, 10**8)])
 def test_the_copy_has_room_for_idmx(own, copied):
     services = listeners(f"25 -o message_size_limit={own}")
-    [copy] = inbound_services(services, Settings({}, services))
+    [copy] = copies_of_port_25(services, Settings({}, services), ())
     assert copy.options["message_size_limit"] == str(copied)
 
 
 def test_a_listener_that_main_cf_closes_to_strangers_is_not_copied():
     services = listeners("203.0.113.5:25", "203.0.113.6:25 -o smtpd_client_restrictions=")
     settings = Settings({"smtpd_client_restrictions": "permit_mynetworks, reject"}, services)
-    assert "smtpd_client_restrictions" in inbound_services(services, settings)[0].options
+    assert "smtpd_client_restrictions" in copies_of_port_25(services, settings, ())[0].options

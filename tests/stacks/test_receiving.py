@@ -205,3 +205,32 @@ def test_a_bridge_under_postfixs_name_keeps_its_result_past_amavis(stack, signer
         assert "can forge" not in stack.cli("doctor", check=False).stdout
     finally:
         serve(stack.idmx_host)
+
+
+@pytest.mark.profiles("mailcow", "iredmail")
+def test_a_trusted_domain_gets_through_from_a_listed_address(stack, signer, profile):
+    partner = signer(f"partner-{profile}.test")
+    skips = [f"inet:{stack.loopback}:7777"] if profile == "iredmail" else None
+    assert stack.configure(inbound={"trust": [partner.domain], "trust_skips": skips})
+    try:
+        if skips:
+            stack.cli("setup")
+        trusted = ByIdmx(stack, partner, listed=True)
+        assert trusted.try_once() == DELIVERED
+        assert stack.mail(trusted.tag)[0].fields("X-IDMX-Outside")
+        assert ByIdmx(stack, partner, reverse_name=False).try_once() == DELIVERED
+        assert trusted.try_once(to=f"nemo@{stack.domain}") == UNKNOWN
+        assert (
+            trusted.try_once(body=GTUBE) == {"refused": REFUSED, "discarded": DROPPED}[stack.spam]
+        )
+        post = partner.post(stack, ["zoe@outside.test"])
+        assert partner.send(stack, post, source=trusted.address).refusal == (
+            403,
+            "domain_not_served",
+        )
+        assert BySmtp(stack, partner, listed=True).persist() == REFUSED
+        assert ByIdmx(stack, signer(DOMAIN), listed=True).persist() == REFUSED
+    finally:
+        assert stack.configure(inbound={"trust": None, "trust_skips": None})
+        if skips:
+            stack.cli("setup")

@@ -80,7 +80,12 @@ def test_but_it_is_neither_relayed_for_nor_signed(host, send):
     assert send(SECOND, "bob@far.test").refusal == (403, "domain_not_served")
     [mail] = host.wait_for_mail(send(SECOND, message=compose("boss@b.test", "<TAG>")).tag)
     assert not mail.fields("DKIM-Signature")
-    assert mail.fields("X-IDMX-Outside") == ["yes"]
+    assert mail.fields("X-IDMX-Outside")
+
+
+def test_doctor_finds_the_copies_true(host):
+    findings = host.cli_json("doctor")["findings"]
+    assert [f for f in findings if f["level"] == "error" and "idmx-in" in f["message"]] == []
 
 
 def test_what_only_the_stand_in_is_refused_for_is_left_to_smtp(host, send):

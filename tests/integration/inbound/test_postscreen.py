@@ -80,6 +80,13 @@ def test_the_smtpd_behind_postscreen_still_judges(lab, host, sender):
     host.wait_for_log("idmx-in/smtpd", f"reject: RCPT from out.{host.domain}[{client}]")
 
 
+def test_a_trusted_domain_passes_postscreen_by(lab, host, sender, limit):
+    limit(trust=[sender.domain])
+    for client in (DENIED, listed_on(lab, "heavy.test")):
+        assert deliver(host, sender, client)[0] == [ACCEPTED]
+    assert deliver(host, sender, DENIED, sender="spam")[0] == [REFUSED]
+
+
 def test_an_override_moves_with_the_smtpd_when_it_goes_behind_postscreen(host):
     assert host.postconf("-P", "*/*/smtpd_timeout") == "idmx-in/pass/smtpd_timeout = 99s"
 
@@ -89,6 +96,8 @@ def test_doctor_is_content_with_setup_and_with_the_example(host):
         findings = host.cli_json("doctor")["findings"]
         return [f["message"] for f in findings if f["level"] in ("warning", "error")]
 
+    host.postconf(postscreen_greet_wait="1s")  # doctor tries port 25 itself
+    host.reload_postfix()
     assert complaints() == []
     master_cf = host.config_dir / "master.cf"
     by_setup = master_cf.read_text()

@@ -1,6 +1,7 @@
 """Logs to where Postfix logs, so that one grep finds a message's whole story."""
 
 import contextlib
+import errno
 import logging
 import os
 import queue
@@ -9,6 +10,7 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -18,11 +20,13 @@ _BACKLOG = 10_000  # lines kept for a log daemon that is not reading; later ones
 
 
 def start_logging(daemon: str, hostname: str, postlog: Path | None) -> None:
-    mail_log = MailLog(f"postfix-idmx/{daemon}[{os.getpid()}]", hostname, postlog)
     standard_error = _StandardError()
-    if "JOURNAL_STREAM" in os.environ and not postlog:
-        # Each line would reach the journal a second time.
+    # In a container or the journal, each line would arrive a second time.
+    once = "IDMX_LOG_ONCE" in os.environ or ("JOURNAL_STREAM" in os.environ and not postlog)
+    if once:
         standard_error.addFilter(lambda record: bool(record.exc_info))
+    tag = f"postfix-idmx/{daemon}[{os.getpid()}]"
+    mail_log = MailLog(tag, hostname, postlog, standard_error.put if once else None)
     # The logging HOWTO's "Optimization": nothing is gathered that no line shows.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
@@ -46,7 +50,9 @@ class _NeverBlocking(logging.Handler):
         threading.Thread(target=self._write_backlog, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = self._render(record).encode(errors="replace")
+        self.put(self._render(record).encode(errors="replace"))
+
+    def put(self, line: bytes) -> None:
         if self._backlog.unfinished_tasks or not self._try(line, wait=False):
             with contextlib.suppress(queue.Full):
                 self._backlog.put_nowait(line)
@@ -87,13 +93,21 @@ class _StandardError(_NeverBlocking):
 class MailLog(_NeverBlocking):
     """Sends to postlogd(8) if `maillog_file` is set, and to syslog if not."""
 
-    def __init__(self, tag: str, hostname: str, postlog: Path | None) -> None:
+    def __init__(
+        self,
+        tag: str,
+        hostname: str,
+        postlog: Path | None,
+        while_down: Callable[[bytes], None] | None = None,
+    ) -> None:
         super().__init__()
         self._tag = tag
         self._host = hostname.partition(".")[0]
         self._postlog = postlog
         self._path = str(postlog or "/dev/log")
+        self._while_down = while_down
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._stream: socket.socket | None = None
 
     def _render(self, record: logging.LogRecord) -> str:
         if self._postlog:
@@ -103,4 +117,32 @@ class MailLog(_NeverBlocking):
         return f"{lead}{self._tag}: {_line(record)[:2000]}"
 
     def _write(self, line: bytes, wait: bool) -> None:
-        self._socket.sendto(line, 0 if wait else socket.MSG_DONTWAIT, self._path)
+        try:
+            self._send(line, wait)
+        except BlockingIOError:
+            raise
+        except OSError:
+            if self._while_down:
+                self._while_down(line[line.index(self._tag.encode()) :] + b"\n")
+
+    def _send(self, line: bytes, wait: bool) -> None:
+        flags = 0 if wait else socket.MSG_DONTWAIT
+        if self._stream:
+            try:
+                # As syslog(3) ends a line. Linux takes so short a write whole or not at all.
+                self._stream.sendall(line + b"\0", flags)
+                return
+            except ConnectionError:  # the log daemon has restarted
+                self._stream.close()
+                self._stream = None
+        try:
+            self._socket.sendto(line, flags, self._path)
+        except OSError as error:
+            if error.errno != errno.EPROTOTYPE:
+                raise
+            if not wait:  # connecting may block
+                raise BlockingIOError from None
+            stream = socket.socket(socket.AF_UNIX)
+            stream.connect(self._path)
+            stream.sendall(line + b"\0")
+            self._stream = stream

@@ -2,7 +2,9 @@
 
 import contextlib
 import grp
+import os
 import pwd
+import stat
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +50,7 @@ def make_directories(config: Config, postfix: Postfix, settings: Settings) -> No
     for directory in directories(config, settings):
         if directory.owner:
             _evict_other_account(directory)
+            _adopt_contents(directory)
         accounts.make_directory(directory.path, directory.mode, directory.owner, directory.group)
 
 
@@ -59,6 +62,20 @@ def _evict_other_account(directory: Directory) -> None:
             aside = tempfile.mkdtemp(prefix="foreign-", dir=directory.path.parent)
             directory.path.rename(Path(aside, directory.path.name))
             print(f"Moved {directory.path}, which another account had made, into {aside}.")
+
+
+def _adopt_contents(directory: Directory) -> None:
+    """After a restore, in a new image, or after a stack's `chown -R` of Postfix's queue."""
+    if not directory.path.exists() or directory.path.lstat().st_uid == directory.owner:
+        return
+    print(f"{directory.path} had other owners; mending that.")
+    # The earlier owner may have left links, so none is followed, symbolic or hard.
+    for _, folders, files, parent in os.fwalk(directory.path):
+        for name in folders + files:
+            found = os.stat(name, dir_fd=parent, follow_symlinks=False)
+            if stat.S_ISDIR(found.st_mode) or found.st_nlink == 1:
+                owner = directory.owner, directory.group
+                os.chown(name, *owner, dir_fd=parent, follow_symlinks=False)
 
 
 def _ids(name: str) -> tuple[int, int]:

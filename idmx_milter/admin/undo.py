@@ -5,7 +5,8 @@ import sqlite3
 import time
 from pathlib import Path
 
-from idmx_milter.admin import systemd
+from idmx_milter.admin import keep, systemd
+from idmx_milter.admin.container import switch
 from idmx_milter.admin.leftovers import remove_leftovers
 from idmx_milter.admin.wiring import editor, edits
 from idmx_milter.admin.wiring.edits import Files
@@ -35,6 +36,8 @@ def undo(path: Path, dry_run: bool) -> None:
         config = parse_config("", path)
         print(f"{error}\nGoing on with the Postfix in {config.postfix_dir}.")
     postfix = Postfix(config.postfix_dir)
+    if not dry_run:
+        keep.stop_watching(config)
     current = editor.read_files(postfix)
     unwired = edits.unwire(current, editor.read_record(postfix))
     changes = editor.difference(current, unwired)
@@ -55,6 +58,8 @@ def undo(path: Path, dry_run: bool) -> None:
     if systemd.manages(config):
         for daemon in reversed(systemd.DAEMONS):
             systemd.stop(daemon)
+    elif switch.manages(config):
+        switch.switch_off(postfix)
     if changes:
         if halfway != unwired and not _keeps_fallback(postfix):
             editor.apply(postfix, halfway, unwired, None)

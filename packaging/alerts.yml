@@ -14,7 +14,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} is down, so IDMX mail waits. Run 'postfix-idmx doctor'."
+          summary: "{{ $labels.instance }} is down, so mail goes by SMTP or waits. Run 'postfix-idmx doctor'."
 
       - alert: IdmxWiringBroken
         expr: idmx_wiring_fault == 1
@@ -35,19 +35,19 @@ groups:
         annotations:
           summary: "{{ $labels.file }} was damaged or deleted, and replaced. Run 'postfix-idmx doctor'."
 
-      - alert: IdmxLookupsFail
-        expr: rate(idmx_policy_lookups_total{answer="temp"}[5m]) > 0
-        for: 2m
-        labels: {severity: critical}
-        annotations:
-          summary: The policy daemon cannot read its routes, so IDMX mail waits.
-
       - alert: IdmxBacklog
         expr: idmx_held_deliveries > 100
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} IDMX deliveries are queued. 'postfix-idmx status' tells why."
+
+      - alert: IdmxRequiredMailWaits
+        expr: idmx_required_waiting > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Mail for a domain in outbound.require waits, and cannot fall back. 'postfix-idmx status' tells why."
 
       - alert: IdmxFallsBack
         expr: >

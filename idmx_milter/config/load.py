@@ -31,6 +31,7 @@ WAIT_ALLOWANCE = 0.3
 LONGEST_WAIT = 2
 MILTER_GRACE = 10
 _FIXED_AT_START = ("state_dir", "postfix_dir", "metrics")
+_DOMAINS = values.list_of(values.domain)
 
 
 def load_config(path: Path) -> Config:
@@ -98,19 +99,14 @@ def parse_config(text: str, path: Path) -> Config:
 
 
 def _outbound(table: Table, testing: Table) -> Outbound:
-    domains = values.list_of(values.domain)
     usual = Schedule()
     window = table.get("fallback_window", _fallback_window, usual.fallback_window)
     first_retry = testing.get("first_retry", _positive_duration, usual.first_retry)
     return Outbound(
-        rollout=Rollout(
-            mode=table.get("mode", values.choice("off", "observe", "on"), "on"),
-            only=frozenset(table.get("only", domains, ())),
-            never=frozenset(table.get("never", domains, ())),
-            percent=table.get("percent", values.integer(0, 100), 100),
-        ),
+        rollout=_rollout(table),
         direct=table.get("direct", values.choice("auto", "off"), "auto") == "auto",
         direct_despite=frozenset(table.get("direct_despite", values.list_of(values.text), ())),
+        despite_tls_policy=frozenset(table.get("despite_tls_policy", _DOMAINS, ())),
         override_relayhost=table.get("override_relayhost", values.boolean, False),
         strangers=table.get("strangers", values.list_of(values.network), ()),
         allow_networks=table.get("allow_networks", values.list_of(values.network), ()),
@@ -127,6 +123,22 @@ def _outbound(table: Table, testing: Table) -> Outbound:
         milter_grace=testing.get("milter_grace", values.duration, MILTER_GRACE),
         wait_allowance=testing.get("wait_allowance", values.duration, WAIT_ALLOWANCE),
     )
+
+
+def _rollout(table: Table) -> Rollout:
+    rollout = Rollout(
+        mode=table.get("mode", values.choice("off", "observe", "on"), "on"),
+        only=frozenset(table.get("only", _DOMAINS, ())),
+        never=frozenset(table.get("never", _DOMAINS, ())),
+        percent=table.get("percent", values.integer(0, 100), 100),
+        required=frozenset(table.get("require", _DOMAINS, ())),
+    )
+    if both := rollout.required & rollout.never:
+        raise table.error("require", f"names {min(both)}, which outbound.never keeps on SMTP")
+    if rollout.required and rollout.mode != "on":
+        cause = f'outbound.mode = "{rollout.mode}" sends all mail by SMTP'
+        raise table.error("require", f"names {min(rollout.required)}, but {cause}")
+    return rollout
 
 
 def _fallback_window(value: object) -> float:

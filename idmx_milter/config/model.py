@@ -87,6 +87,11 @@ class Rollout:
     only: frozenset[Domain]
     never: frozenset[Domain]
     percent: int
+    required: frozenset[Domain] = frozenset()  # they never get SMTP from us
+
+    @property
+    def named(self) -> frozenset[Domain]:
+        return self.only | self.required
 
     def exclusion(self, domain: Domain) -> str | None:
         """Why the domain is outside the rollout, if it is. `observe` excludes nothing."""
@@ -94,6 +99,8 @@ class Rollout:
             return "outbound.mode is off"
         if domain in self.never:
             return "outbound.never names it"
+        if domain in self.required:
+            return None
         if self.only and domain not in self.only:
             return "outbound.only does not name it"
         if self.percent < 100 and _percentile(domain) >= self.percent:
@@ -114,6 +121,7 @@ class Outbound:
     rollout: Rollout
     direct: bool
     direct_despite: frozenset[str]  # milters, tables and policy services, as Postfix names them
+    despite_tls_policy: frozenset[Domain]
     override_relayhost: bool
     strangers: tuple[Network, ...]  # in mynetworks, but passing outside mail on
     allow_networks: tuple[Network, ...]

@@ -15,7 +15,7 @@ from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.signature import MAX_CLOCK_SKEW
 from idmx_milter.runtime.caches import SingleFlight, TtlCache
-from idmx_milter.runtime.database import Database
+from idmx_milter.runtime.database import Change, Database
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class CapabilityStore:
 
     async def fetch(self, decision: Decision, peer: Peer) -> Capabilities:
         return await self._fetches.join(
-            (decision.domain, peer), lambda: self._fetch(decision, peer)
+            (decision.domain, peer), lambda: self._fetch_and_note(decision, peer)
         )
 
     async def fetch_from_any(self, decision: Decision) -> tuple[Peer, Capabilities]:
@@ -89,6 +89,19 @@ class CapabilityStore:
         if has_left := bool(decision.announcement.absence) and not decision.announcement.dns_failed:
             await self._pin(decision, 0)
         return has_left
+
+    async def _fetch_and_note(self, decision: Decision, peer: Peer) -> Capabilities:
+        domain = decision.domain
+        try:
+            found = await self._fetch(decision, peer)
+        except (NoResponse, Unusable) as error:
+            if not store.read_failure(self._database.reader, domain):
+                failure = store.Failure(domain, time.time(), str(error))
+                await self._store(domain, lambda db: store.write_failure(db, failure))
+            raise
+        if store.read_failure(self._database.reader, domain):
+            await self._store(domain, lambda db: store.delete_failure(db, domain))
+        return found
 
     async def _fetch(self, decision: Decision, peer: Peer) -> Capabilities:
         response = await self._https.request(peer, "GET", CAPABILITIES_PATH, self._timeout)
@@ -127,15 +140,16 @@ class CapabilityStore:
         pin = store.Pin(
             decision.domain, replace(advertisement, endpoints=endpoints), now, now + max_age
         )
+        if max_age:
+            await self._store(pin.domain, lambda db: store.write_pin(db, pin))
+        elif store.read_pin(self._database.reader, pin.domain, now):
+            await self._store(pin.domain, lambda db: store.delete_pin(db, pin.domain))
+
+    async def _store(self, domain: Domain, change: Change) -> None:
         try:
-            if max_age:
-                await self._database.write(lambda connection: store.write_pin(connection, pin))
-            elif store.read_pin(self._database.reader, pin.domain, now):
-                await self._database.write(
-                    lambda connection: store.delete_pin(connection, pin.domain)
-                )
+            await self._database.write(change)
         except sqlite3.Error as error:
-            log.warning("%s: cannot store the pin: %s", decision.domain, error)
+            log.warning("%s: cannot store what its endpoint said: %s", domain, error)
 
 
 def _key(domain: Domain, peer: Peer) -> str:

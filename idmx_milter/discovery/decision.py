@@ -3,12 +3,14 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from ipaddress import ip_address
 
 from idmx_milter.config.model import Config
 from idmx_milter.discovery.endpoint import Advertisement
 from idmx_milter.net.addresses import may_connect
 from idmx_milter.net.https import Peer
 from idmx_milter.postfix.routing.rulings import Obstacle, Ruling
+from idmx_milter.postfix.settings.egress import Egress
 from idmx_milter.protocol.domain import Domain
 
 # For how many seconds unfinished deliveries keep a domain routed; None is until they end.
@@ -23,7 +25,7 @@ _ROUTE_LINGERS = {
 class Choice(enum.Enum):
     IDMX = enum.auto()
     ABSENT = enum.auto()  # no record and no pin
-    AVOIDED = enum.auto()  # until our wiring is brought up to date
+    AVOIDED = enum.auto()  # until our wiring is brought up to date, or its endpoint is back
     UNUSABLE = enum.auto()  # we may not connect to its endpoint
     RELAYED = enum.auto()  # the operator's relay is to get it, as it does by the fallback
     POSTFIX = enum.auto()  # only Postfix itself can route it
@@ -52,6 +54,19 @@ class Decision:
     release_after: float | None = None
     by_accident: bool = False  # although the choice is POSTFIX
 
+    def leaving_by(self, egress: Egress) -> "Decision":
+        """With the peers that this SMTP client could reach, in its order and from its address."""
+        hosts, sources = [peer.authority for peer in self.peers], egress.sources
+        places = {
+            replace(peer, sources=sources): (hosts.index(peer.authority), egress.versions.index(v))
+            for peer in self.peers
+            if (v := ip_address(peer.address).version) in egress.versions
+        }
+        if self.peers and not places:
+            reason = f"its endpoint {self.peers[0]} needs an IP version that Postfix does not use"
+            return replace(self, choice=Choice.UNUSABLE, reason=reason, peers=())
+        return replace(self, peers=tuple(sorted(places, key=places.__getitem__)))
+
 
 def decide(
     domain: Domain,
@@ -74,23 +89,23 @@ def decide(
         return refuse(Choice.RELAYED, ruling.reason)
     if not endpoints:
         return refuse(Choice.ABSENT, announcement.absence)
-    if ruling.tls and domain not in outbound.rollout.only:
+    if ruling.tls and domain not in outbound.despite_tls_policy:
         validated = announcement.advertisement.validated
         accepted = {e.target for e in endpoints if ruling.tls.accepts(e.target, domain, validated)}
         if not accepted:
             return refuse(
                 Choice.UNUSABLE,
                 f"{ruling.reason}, and nothing proves that the endpoint {endpoints[0].target}"
-                " meets it; to use IDMX anyway, name the domain in outbound.only",
+                " meets it; to use IDMX anyway, name the domain in outbound.despite_tls_policy",
             )
-        peers = [peer for peer in peers if peer.host in accepted]
+        peers = [replace(p, authorities=ruling.authorities) for p in peers if p.host in accepted]
     if own := next(filter(is_this_host, peers), None):
         return refuse(Choice.UNUSABLE, f"its endpoint {own} is this host")
     allowed = tuple(peer for peer in peers if may_connect(peer.address, outbound.allow_networks))
     if peers and not allowed:
         reason = f"its endpoint {peers[0]} is not public, nor in outbound.allow_networks"
         return refuse(Choice.UNUSABLE, reason)
-    if ruling.obstacle is Obstacle.STALE:
+    if ruling.obstacle is Obstacle.STALE and domain not in outbound.rollout.required:
         return Decision(domain, Choice.AVOIDED, ruling.reason, announcement, allowed)
     source = f"pinned, although {announcement.absence}" if announcement.pinned else "SVCB record"
     return Decision(domain, Choice.IDMX, f"{endpoints[0]} ({source})", announcement, allowed)

@@ -5,7 +5,6 @@ import logging
 import sqlite3
 import time
 from dataclasses import replace
-from ipaddress import ip_address
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Config
@@ -86,7 +85,8 @@ class Discovery:
         rollout, own = outbound.rollout, self._config.current.inbound
         inputs = (
             (ruling.obstacle, ruling.reason),
-            (rollout.mode, rollout.exclusion(domain), domain in rollout.only),
+            (rollout.mode, rollout.exclusion(domain), domain in rollout.required),
+            domain in outbound.despite_tls_policy,
             (outbound.allow_networks, bool(own and domain in own.domains)),
         )
         return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
@@ -107,14 +107,12 @@ class Discovery:
         used: bool,
         fresh: bool = False,
     ) -> Decision:
-        known = self.route(domain) or domain in self._routes
+        required = domain in self._config.current.outbound.rollout.required
+        known = required or self.route(domain) or domain in self._routes
         if not (announcement.advertisement.endpoints or known):
             return Decision(domain, Choice.ABSENT, announcement.absence, announcement)
         ruling = await self._routing.ruling(domain, snapshot, fresh)
         peers = await self._finder.peers(announcement.advertisement, fresh)
-        # An IP version that Postfix does not use is only for endpoints that have no other.
-        unused = {"ipv4": 6, "ipv6": 4}.get(snapshot.smtp["inet_protocols"])
-        peers = [peer for peer in peers if ip_address(peer.address).version != unused] or peers
         self._https.sources = snapshot.source_addresses
         decision = decide(
             domain,
@@ -123,7 +121,9 @@ class Discovery:
             ruling,
             self._config.current,
             lambda peer: self._is_this_host(peer, snapshot),
-        )
+        ).leaving_by(snapshot.egress())
+        if decision.choice is Choice.IDMX and (reason := self._why_given_up(domain)):
+            decision = replace(decision, choice=Choice.AVOIDED, reason=reason)
         try:
             await self._record(decision, snapshot, self.basis(domain, ruling), used, fresh)
         except (sqlite3.Error, OSError) as error:
@@ -133,6 +133,16 @@ class Discovery:
         else:
             self._decisions.forget((domain, snapshot))
         return decision
+
+    def _why_given_up(self, domain: Domain) -> str | None:
+        """Or each message would wait out the window. A pin is the receiver's promise to return."""
+        outbound, now, reader = self._config.current.outbound, time.time(), self._database.reader
+        failure = store.read_failure(reader, domain)
+        if not failure or now - failure.since < outbound.schedule.fallback_window:
+            return None
+        if domain in outbound.rollout.required or store.read_pin(reader, domain, now):
+            return None
+        return f"its endpoint has failed for a whole fallback window: {failure.reason}"
 
     def _is_this_host(self, peer: Peer, snapshot: PostfixSnapshot) -> bool:
         served = self._config.current.inbound.hostnames if self._config.current.inbound else ()
@@ -157,6 +167,7 @@ class Discovery:
         now, outbound = time.time(), self._config.current.outbound
         domain, reason = decision.domain, decision.reason
         routed = decision.choice is Choice.IDMX and outbound.rollout.sends(domain)
+        routed |= domain in outbound.rollout.required
         if decision.choice is Choice.IDMX and not routed:
             reason = outbound.rollout.exclusion(domain) or f"observing only; would use {reason}"
         used_at = now if used or not old else old.used_at
@@ -165,6 +176,8 @@ class Discovery:
         wait = 0.8 * (decision.announcement.expires - now) if in_use else IDLE_REFRESH
         if pin and routed:
             wait = min(wait, max(pin.renew_at - now, (pin.expires - now) / 4))
+        if failure := store.read_failure(self._database.reader, domain):
+            wait = min(wait, now - failure.since, outbound.schedule.longest_delay)
         if decision.release_after:
             wait = 0  # Postfix's tables could not be read; ask again soon
         refresh_at = now + min(max(wait, outbound.schedule.first_retry), IDLE_REFRESH)

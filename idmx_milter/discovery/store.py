@@ -39,6 +39,13 @@ MIGRATIONS = (
     ALTER TABLE routes DROP COLUMN since;
     ALTER TABLE routes DROP COLUMN listed
     """,
+    """
+    CREATE TABLE failures (
+        domain TEXT PRIMARY KEY,
+        since REAL NOT NULL,
+        reason TEXT NOT NULL
+    ) WITHOUT ROWID
+    """,
 )
 
 
@@ -80,6 +87,29 @@ class Route:
         if self.release_at is None or now < self.release_at:
             return has_unfinished(self.domain)
         return self.release_at != AT_ONCE and has_committed(self.domain)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A domain's capabilities have not been fetched since, although we have tried."""
+
+    domain: Domain
+    since: float
+    reason: str
+
+
+def read_failure(connection: sqlite3.Connection, domain: Domain) -> Failure | None:
+    row = connection.execute("SELECT * FROM failures WHERE domain = ?", [domain]).fetchone()
+    return Failure(*row) if row else None
+
+
+def write_failure(connection: sqlite3.Connection, failure: Failure) -> None:
+    connection.execute("INSERT OR IGNORE INTO failures VALUES (?, ?, ?)", astuple(failure))
+    connection.execute("UPDATE routes SET refresh_at = 0 WHERE domain = ?", [failure.domain])
+
+
+def delete_failure(connection: sqlite3.Connection, domain: Domain) -> None:
+    connection.execute("DELETE FROM failures WHERE domain = ?", [domain])
 
 
 def read_pins(connection: sqlite3.Connection, now: float) -> list[Pin]:

@@ -11,7 +11,6 @@ from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Config
 from idmx_milter.discovery import store
 from idmx_milter.discovery.capabilities import Unusable
-from idmx_milter.discovery.decision import Choice
 from idmx_milter.discovery.discovery import IDLE_REFRESH, ROUTE_GRACE
 from idmx_milter.discovery.parts import DiscoveryParts
 from idmx_milter.discovery.store import Route
@@ -92,12 +91,12 @@ class Upkeep:
                 running.pop(domain).result()
 
     async def look_up_named(self) -> None:
-        """Domains in `only` need no first message: aliases and bounces reach them too."""
+        """Named domains need no first message: aliases and bounces reach them too."""
         outbound = self._config.current.outbound
         if 0 <= time.time() - self._named_at < outbound.schedule.first_retry:
             return
         self._named_at = time.time()
-        for domain in outbound.rollout.only:
+        for domain in outbound.rollout.named:
             if not outbound.rollout.exclusion(domain) and not self._discovery.route(domain):
                 await self._discovery.decide(domain)
 
@@ -131,7 +130,7 @@ class Upkeep:
     async def _refresh(self, route: Route) -> None:
         discovery, now, config = self._discovery, time.time(), self._config.current
         rollout = config.outbound.rollout
-        idle = now - route.used_at > FORGET_AFTER and route.domain not in rollout.only
+        idle = now - route.used_at > FORGET_AFTER and route.domain not in rollout.named
         if reason := rollout.exclusion(route.domain) or ("no mail for 30 days" if idle else None):
             # No lookups for it; the empty basis has it reviewed at the next change.
             ended = replace(
@@ -141,9 +140,13 @@ class Upkeep:
             return
         decision = await discovery.refresh(route.domain)
         pin = store.read_pin(self._database.reader, route.domain, now)
-        if pin and pin.renew_at <= now and decision.choice is Choice.IDMX:
+        renewing = pin and pin.renew_at <= now and not decision.announcement.pinned
+        failed = store.read_failure(self._database.reader, route.domain)
+        if decision.peers and (renewing or failed):
             with contextlib.suppress(Unusable):
                 await self._parts.capabilities.fetch_from_any(decision)
+                if failed:
+                    await discovery.refresh(route.domain)
 
 
 def _not_looked_up(domain: Domain) -> Route:
@@ -157,3 +160,4 @@ def _delete_forgotten(connection: sqlite3.Connection) -> None:
     connection.execute(
         "DELETE FROM routes WHERE NOT valid_until AND used_at < ?", [now - FORGET_AFTER]
     )
+    connection.execute("DELETE FROM failures WHERE domain NOT IN (SELECT domain FROM routes)")

@@ -14,13 +14,14 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 from pyreqwest.client import Client, ClientBuilder
-from pyreqwest.exceptions import DetailedPyreqwestError, PyreqwestError
+from pyreqwest.exceptions import BuilderError, DetailedPyreqwestError, PyreqwestError
 from pyreqwest.response import Response as RawResponse
 
 from idmx_milter import __version__
 from idmx_milter.net.connections import ConnectionPair, Pings
 from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.authorities import Authorities
 from idmx_milter.runtime.errors import OperatorError
 
 CONNECT_TIMEOUT = 10
@@ -36,6 +37,8 @@ class Peer:
     host: str  # the name that the certificate must bear
     port: int
     address: str
+    sources: tuple[str, ...] | None = None  # to connect from, if not the usual ones
+    authorities: Authorities | None = None  # to trust, if not the usual ones
 
     @property
     def authority(self) -> str:
@@ -56,11 +59,13 @@ class NoResponse(Exception):
         timed_out: bool,
         not_sent: bool,
         worth_repeating: bool = False,
+        untrusted: bool = False,
     ) -> None:
         super().__init__(f"{'connect to' if not_sent else 'no answer from'} {peer}: {cause}")
         self.timed_out = timed_out
         self.not_sent = not_sent  # proven: there never was a connection
         self.worth_repeating = worth_repeating  # at once: the fault was the connection's alone
+        self.untrusted = untrusted  # its certificate was not accepted
 
 
 class Https:
@@ -130,7 +135,8 @@ class Https:
         return self._peers[key]
 
     def _build(self, peer: Peer, pings: Pings) -> Client:
-        source = next((s for s in self.sources if (":" in s) == (":" in peer.address)), None)
+        sources = self.sources if peer.sources is None else peer.sources
+        source = next((s for s in sources if (":" in s) == (":" in peer.address)), None)
         builder = (
             ClientBuilder()
             .resolve(peer.host, peer.address, peer.port)
@@ -150,6 +156,15 @@ class Https:
             .deflate(False)
             .user_agent(f"postfix-idmx/{__version__}")
         )
+        if peer.authorities:
+            try:
+                with peer.authorities.as_the_systems():
+                    return builder.build()
+            except BuilderError:
+                cause = "no certificate authority can be read"
+                raise NoResponse(
+                    peer, cause, timed_out=False, not_sent=True, untrusted=True
+                ) from None
         for root in self._roots:
             builder = builder.add_root_certificate_der(root)
         return builder.build()
@@ -197,4 +212,5 @@ def _no_response(
         timed_out=timed_out,
         not_sent=not_sent,
         worth_repeating=not not_sent and bool(forgotten or _TURNED_AWAY.search(story)),
+        untrusted="invalid peer certificate" in story,
     )

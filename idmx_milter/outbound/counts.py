@@ -27,6 +27,9 @@ ATTEMPTS = prometheus_client.Counter(
     "idmx_attempt_outcomes", "Outcomes of IDMX attempts, one for each recipient", ["outcome"]
 )
 HELD = prometheus_client.Gauge("idmx_held_deliveries", "Unfinished deliveries in the ledger")
+REQUIRED_WAITING = prometheus_client.Gauge(
+    "idmx_required_waiting", "Queued deliveries to domains in outbound.require"
+)
 ROUTES = prometheus_client.Gauge("idmx_routed_domains", "Domains routed to IDMX")
 LOCAL_ERRORS = prometheus_client.Counter(
     "idmx_local_errors", "Messages deferred for a fault on this host, such as a full disk"

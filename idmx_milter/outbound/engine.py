@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.discovery.parts import DiscoveryParts
-from idmx_milter.outbound.counts import HELD, Counts
+from idmx_milter.outbound.counts import HELD, REQUIRED_WAITING, Counts
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.dispatcher import Dispatcher
 from idmx_milter.outbound.delivery.fallback import Fallback
@@ -43,8 +43,8 @@ class Engine:
         queue = Postqueue(watcher)
         waker = Waker(queue, lambda: live.current.outbound.schedule, routes_are_served)
         self.faults = LocalFaults([self._database, parts.database], waker)
-        self.fallback = Fallback(watcher, parts.routing)
-        self.pacing = pacing = Pacing(waker)
+        self.fallback = Fallback(watcher, parts.routing, queue)
+        self.pacing = pacing = Pacing(waker, lambda: watcher.snapshot.usual_concurrency)
         reasons = SmtpReasons(live, watcher, parts.routing, parts.discovery, signers, trust)
         poster = Poster(live, ledger, parts.https, parts.capabilities, pacing, signers, waker)
         runner = Runner(
@@ -53,6 +53,7 @@ class Engine:
         self.dispatcher = Dispatcher(runner, self.faults)
         self._waker, self._survey = waker, QueueSurvey(live, ledger, waker, queue)
         HELD.set_function(waker.alarms.__len__)
+        REQUIRED_WAITING.set_function(lambda: sum(a.required for a in list(waker.alarms.values())))
 
     def start_chores(self, chores: Chores) -> None:
         """The first two sleep until they have work. The others share one wake-up."""
@@ -60,6 +61,7 @@ class Engine:
         chores.every(0.2, "saving results", self.ledger.flush_when_needed)
         chores.every(1, "reading the queue", self._survey.run)
         chores.every(1, "the ledger", self._watch_ledger)
+        chores.every(2, "erasing headers", self.ledger.erase_old_headers)
         chores.every(1, "the counts", self.counts.flush)
 
     async def close(self) -> None:

@@ -5,6 +5,7 @@ import logging
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Config
 from idmx_milter.postfix import wiring_faults
+from idmx_milter.postfix.routing.required import conflicts
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.postfix.settings.threads import ask_tables
 
@@ -25,6 +26,10 @@ class WiringWatch:
             return
         strangers = config.outbound.strangers
         faults = await ask_tables(lambda: wiring_faults.sending_faults(postfix, strangers))
+        required, override = config.outbound.rollout.required, config.outbound.override_relayhost
+        faults["required"] = await ask_tables(
+            lambda: next(conflicts(required, postfix, override), None)
+        )
         wiring_faults.publish(faults)
         causes = list(filter(None, faults.values()))
         if causes and causes != self._told:

@@ -27,7 +27,7 @@ class Schedule:
         return min(self.first_retry * 2.0 ** min(earlier_failures, 32), self.longest_delay)
 
 
-class Step(enum.StrEnum):
+class RetryStep(enum.StrEnum):
     ATTEMPT = "attempt"
     WAIT = "wait"
     FALL_BACK = "fall back"
@@ -52,7 +52,7 @@ def next_step(
     early: bool,
     has_key: bool = False,
     in_doubt: bool = False,
-) -> Step:
+) -> RetryStep:
     """`early` asks for an attempt ahead of the schedule, as `postqueue -f` does.
 
     No time limit ends a delivery unasked, since the clock may have jumped or the host been
@@ -62,15 +62,19 @@ def next_step(
     window = schedule.fallback_window
     may_fall_back = history.may_fall_back and history.failures > 0
     if now < history.not_before and elapsed < schedule.give_up:
-        return Step.WAIT
+        return RetryStep.WAIT
     key_is_spent = has_key and elapsed >= schedule.key_lifetime
     if tried_until >= schedule.give_up or now < history.not_before or key_is_spent:
-        return Step.FALL_BACK if may_fall_back else Step.GIVE_UP
+        return RetryStep.FALL_BACK if may_fall_back else RetryStep.GIVE_UP
     if may_fall_back and tried_until >= window:
-        return Step.FALL_BACK
+        return RetryStep.FALL_BACK
     if now < history.due and not early:
-        return Step.WAIT
-    return Step.FALL_BACK if may_fall_back and elapsed >= window and not in_doubt else Step.ATTEMPT
+        return RetryStep.WAIT
+    return (
+        RetryStep.FALL_BACK
+        if may_fall_back and elapsed >= window and not in_doubt
+        else RetryStep.ATTEMPT
+    )
 
 
 def after_failure(

@@ -32,7 +32,7 @@ def open_durable(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
         connection.execute("PRAGMA journal_mode=WAL")
         connection.execute("PRAGMA synchronous=FULL")
         connection.execute("PRAGMA journal_size_limit=16777216")
-        connection.execute("PRAGMA secure_delete=FAST")
+        connection.execute("PRAGMA secure_delete=ON")
         version = _version(connection, path, migrations)
         for number, script in enumerate(migrations[version:], version + 1):
             connection.executescript(
@@ -76,6 +76,7 @@ class Database:
         self._queue: Batch = []
         self._committing = False
         self._pausing = False
+        self._log_has_old_pages = False
         self._batches: SimpleQueue[Batch | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._commit_batches, name="commit", daemon=True)
         self._thread.start()
@@ -107,6 +108,12 @@ class Database:
         self._queue.append((change, future))
         return future
 
+    async def empty_log(self) -> bool:
+        """The write-ahead log keeps what was deleted. False if a reader is in the way."""
+        self._log_has_old_pages = True
+        await self.write(lambda _: None)
+        return not self._log_has_old_pages
+
     async def close(self) -> None:
         with contextlib.suppress(sqlite3.Error):
             await self.write(lambda _: None)
@@ -126,10 +133,23 @@ class Database:
                 self._writer.execute("BEGIN IMMEDIATE")
                 with self._writer:
                     outcome = [change(self._writer) for change, _ in batch]
+                if self._log_has_old_pages:
+                    self._checkpoint()
             except Exception as error:
                 outcome = error
             self._loop.call_soon_threadsafe(self._finish, batch, outcome)
             del batch, outcome  # or they would live until the next commit
+
+    def _checkpoint(self) -> None:
+        """It waits for no reader, since mail waits for this thread."""
+        with (
+            contextlib.suppress(sqlite3.Error),
+            contextlib.closing(
+                sqlite3.connect(f"{self._path.as_uri()}?mode=rw", uri=True, timeout=0)
+            ) as impatient,
+        ):
+            busy, _, _ = impatient.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            self._log_has_old_pages = bool(busy)
 
     def _finish(self, batch: Batch, outcome: list[Any] | Exception) -> None:
         self._committing = False

@@ -29,6 +29,7 @@ class Exchange:
         self.stream_id = stream_id
         self.headers = headers
         self.at = time.time()
+        self.client = connection.transport.get_extra_info("peername")[0]
         self.body = bytearray()
         self.complete = asyncio.Event()
 

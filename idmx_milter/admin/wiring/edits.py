@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 from idmx_milter.admin.wiring import border, forged_results, routes
 from idmx_milter.admin.wiring.receiving import KEEPER_PARAMETERS, inbound_services
-from idmx_milter.admin.wiring.sending import TRANSPORT_PARAMETERS, outbound_services, sender_clones
+from idmx_milter.admin.wiring.sending import (
+    can_refer_to,
+    outbound_services,
+    sender_clones,
+    transport_parameters,
+)
 from idmx_milter.config.model import Config
 from idmx_milter.postfix.border import rule as border_rule
 from idmx_milter.postfix.settings import names
@@ -69,12 +74,14 @@ def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files
                 main[name] = str(MESSAGE_SIZE_LIMIT)
     if config.signing:
         main |= _outbound_parameters(files.main)
-        services = routes.with_resolver([_with_milter(s) for s in services], settings)
+        services = [_with_milter(service) for service in services]
+        services = routes.with_resolver(services, settings, config.outbound.rollout.required)
         smtp_name = settings.smtp_service.name if settings.smtp_service else "smtp"
         smtp = next((s for s in services if s.name == smtp_name and s.command == "smtp"), None)
         clones = sender_clones(services, settings)
         services += [*outbound_services(smtp, settings), *clones.values()]
         copies = {name: clone.name for name, clone in clones.items()}
+        main |= transport_parameters(files.main, smtp_name)
         main |= _transport_limits(files.main, copies | {smtp_name: names.FALLBACK_TRANSPORT})
     if config.inbound:
         # First, so that they lack the removal.
@@ -96,7 +103,7 @@ def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files
 def _transport_limits(main: Mapping[str, str], clones: Mapping[str, str]) -> dict[str, str]:
     """Each clone is paced as the operator paces its original."""
     return {
-        clone + name.removeprefix(original): f"${{{name}}}"
+        clone + name.removeprefix(original): f"${{{name}}}" if can_refer_to(name) else main[name]
         for original, clone in clones.items()
         for name in main
         if re.fullmatch(rf"{re.escape(original)}_{_PER_TRANSPORT}", name)
@@ -105,7 +112,7 @@ def _transport_limits(main: Mapping[str, str], clones: Mapping[str, str]) -> dic
 
 def _outbound_parameters(main: Mapping[str, str]) -> dict[str, str]:
     milters = {name: _milter_last(main.get(name, "")) for name in _MILTER_LISTS}
-    return {"idmx_milter": MILTER} | milters | routes.parameters(main) | TRANSPORT_PARAMETERS
+    return {"idmx_milter": MILTER} | milters | routes.parameters(main)
 
 
 def _with_milter(service: Service) -> Service:

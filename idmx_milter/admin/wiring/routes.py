@@ -4,12 +4,14 @@ Any other kind of table defers mail when it cannot be read. A memcache table tak
 its backup instead, and ours has nothing in it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from idmx_milter.postfix.routing.required import static_routes
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.syntax import Service, appended, reference_to
 from idmx_milter.postfix.settings.values import Settings
+from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.errors import OperatorError
 
 _HOOK = f"${names.ROUTES_HOOK}"
@@ -36,7 +38,9 @@ def parameters(main: Mapping[str, str]) -> dict[str, str]:
     return changes
 
 
-def with_resolver(services: Sequence[Service], settings: Settings) -> list[Service]:
+def with_resolver(
+    services: Sequence[Service], settings: Settings, required: Collection[Domain]
+) -> list[Service]:
     """The queue manager gets a copy of its rewrite service, in which the hook is our table."""
     written = {service.key: service for service in services}
     manager = settings.queue_manager
@@ -45,7 +49,8 @@ def with_resolver(services: Sequence[Service], settings: Settings) -> list[Servi
         raise OperatorError("master.cf lacks the queue manager or its rewrite service")
     manager, original = written[manager.key], written[original.key]
     name = names.RESOLVER + (f"-{original.name}" if _RESOLVER_OPTION in manager.options else "")
-    options = {names.ROUTES_HOOK: names.POLICY_TABLE + _IN_USE} | _TABLE_OPTIONS
+    tables = [*static_routes(required), names.POLICY_TABLE + _IN_USE]
+    options = {names.ROUTES_HOOK: ",".join(tables)} | _TABLE_OPTIONS
     if (own_maps := original.options.get("transport_maps")) is not None:
         options["transport_maps"] = appended(own_maps, _HOOK)
     written[manager.key] = manager.with_options({_RESOLVER_OPTION: name})

@@ -1,18 +1,20 @@
 """The master.cf entries and transport settings that sending needs."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from idmx_milter.postfix.routing.generic import checks_beside_generic
 from idmx_milter.postfix.routing.sender_routes import applied_already, needing_clones
 from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.snapshot import RATE_DELAYS
 from idmx_milter.postfix.settings.syntax import Service
 from idmx_milter.postfix.settings.values import Settings
 
-TRANSPORT_PARAMETERS = {
+_TRANSPORT_PARAMETERS = {
     "idmx_destination_recipient_limit": "1000",
     "idmx_destination_concurrency_limit": "50",
     "idmx_initial_destination_concurrency": "50",
-    "idmx_destination_rate_delay": "0s",
     # A restart of ours must not make Postfix suspend the transport for minutes.
     "idmx_destination_concurrency_failed_cohort_limit": "0",
     "idmx_destination_concurrency_negative_feedback": "0",
@@ -75,6 +77,21 @@ _FALLBACK_CLEANUP_OPTIONS = {
 }
 
 
+def transport_parameters(main: Mapping[str, str], smtp_name: str) -> dict[str, str]:
+    """Postfix itself paces our transport as it would pace its SMTP client."""
+    delays = {}
+    for delay in RATE_DELAYS:
+        own, usual = f"{smtp_name}_{delay}", f"$default_{delay}"
+        either = f"${{{own}?{{${own}}}:{{{usual}}}}}"
+        delays[f"{names.TRANSPORT}_{delay}"] = either if can_refer_to(own) else main.get(own, usual)
+    return _TRANSPORT_PARAMETERS | delays
+
+
+def can_refer_to(parameter: str) -> bool:
+    """A transport's name may have a hyphen, which after `$` stops the queue manager."""
+    return bool(re.fullmatch(r"\w+", parameter))
+
+
 def outbound_services(smtp: Service | None, settings: Settings) -> list[Service]:
     """`smtp` is the operator's SMTP client, whose overrides the new services inherit."""
     chroot, processes = (smtp.fields[4], smtp.fields[6]) if smtp else ("-", "-")
@@ -99,11 +116,14 @@ def outbound_services(smtp: Service | None, settings: Settings) -> list[Service]
 
 
 def sender_clones(services: Sequence[Service], settings: Settings) -> dict[str, Service]:
-    """By the name of each SMTP client that a sender's table may choose: its clone."""
+    """By the name of each SMTP client that mail may take when it falls back: its clone."""
     written = {service.key: service for service in services}
+    emptied = {service: applied_already(service, settings) for service in needing_clones(settings)}
+    if settings.smtp_service and (checks := checks_beside_generic(settings)):
+        emptied[settings.smtp_service] = checks
     return {
         service.name: replace(
             written[service.key], fields=(names.clone_of(service.name), *service.fields[1:])
-        ).with_options(dict.fromkeys(applied_already(service, settings), ""))
-        for service in needing_clones(settings)
+        ).with_options(dict.fromkeys(parameters, ""))
+        for service, parameters in emptied.items()
     }

@@ -28,6 +28,11 @@ class Brought:
 
 
 @dataclass(frozen=True, slots=True)
+class Assessed:
+    required: bool  # see Delivery.required
+
+
+@dataclass(frozen=True, slots=True)
 class RequestOpened:
     request: Request
     head: bytes
@@ -113,6 +118,7 @@ class LeftQueue:
 
 Event = (
     Brought
+    | Assessed
     | RequestOpened
     | Posting
     | NotTaken

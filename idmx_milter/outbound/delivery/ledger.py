@@ -60,6 +60,7 @@ class Ledger:
         self._newest: WeakValueDictionary[tuple[bytes, Domain], Entry] = WeakValueDictionary()
         self._unsaved: dict[int, Entry] = {}
         self._has_unsaved = asyncio.Event()
+        self._may_hold_old_headers = True
 
     def entry_for(self, mail: Mail, domain: Domain, names: Sequence[str]) -> Entry:
         """The stored delivery of this message, or a new one."""
@@ -94,9 +95,8 @@ class Ledger:
     async def save(self, entry: Entry) -> None:
         """Returns once it is on disk. Raises sqlite3.Error if it is not."""
         self._unsaved.pop(entry.row, None)
-        row = _row_of(entry, time.time())
         try:
-            await self._database.write(lambda connection: connection.execute(_SAVE, row).rowcount)
+            await self._write(_SAVE, [_row_of(entry, time.time())])
         except sqlite3.Error:
             self.save_soon(entry)  # with the disk full, memory must know what has happened
             raise
@@ -122,6 +122,13 @@ class Ledger:
                 raise
         if not self._unsaved:
             self._has_unsaved.clear()
+
+    async def erase_old_headers(self) -> None:
+        """One round of a chore."""
+        if self._may_hold_old_headers:
+            self._may_hold_old_headers = False
+            if not await self._database.empty_log():
+                self._may_hold_old_headers = True
 
     def holds_route(self, domain: Domain) -> bool:
         return schema.holds_route(self._database.reader, domain)
@@ -157,6 +164,7 @@ class Ledger:
     async def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
         if rows:
             await self._database.write(lambda db: db.executemany(statement, rows).rowcount)
+            self._may_hold_old_headers = True
 
 
 def _row_of(entry: Entry, now: float) -> tuple[object, ...]:

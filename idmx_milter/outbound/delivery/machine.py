@@ -35,17 +35,18 @@ from typing import assert_never
 from idmx_milter.outbound.delivery import events
 from idmx_milter.outbound.delivery.events import Event, Timing
 from idmx_milter.outbound.delivery.state import Delivery, Pause, Recipient, State
-from idmx_milter.protocol.outcome import Kind, Outcome
+from idmx_milter.protocol.outcome import Kind, Outcome, unreachable
 from idmx_milter.protocol.schedule import (
     History,
+    RetryStep,
     Schedule,
-    Step,
     after_failure,
     next_step,
     on_this_clock,
 )
 
 _HAND_OVER_FAILED = "; handing over to SMTP failed: "
+_NO_SMTP = "outbound.require rules SMTP out, but "
 _ENDS_IN = {
     Kind.ACCEPTED: State.ACCEPTED,
     Kind.REJECTED: State.REJECTED,
@@ -84,7 +85,14 @@ class Wait:
     reason: str | None = None  # for Postfix; without one, it hears the last answer again
 
 
-Action = Post | HandOver | GiveUp | Wait
+@dataclass(frozen=True, slots=True)
+class Fail:
+    """In place of SMTP, for required mail. It counts as an attempt, and so ends in a bounce."""
+
+    reason: str
+
+
+Action = Post | HandOver | GiveUp | Wait | Fail
 
 
 def plan(delivery: Delivery, names: Sequence[str], facts: Facts, now: float) -> dict[str, Action]:
@@ -107,31 +115,41 @@ def _action(delivery: Delivery, name: str, facts: Facts, now: float) -> Action:
     if recipient.final:
         return Wait()
     committed = delivery.is_committed(name)
-    if facts.rerouted and not (committed and facts.by_accident):
-        return Wait(f"leaving it to Postfix: {facts.rerouted}")
+    rerouted = None if committed and facts.by_accident else facts.rerouted
+    if rerouted and not (delivery.required and recipient.state is State.PENDING):
+        return Wait(f"leaving it to Postfix: {rerouted}")
     if recipient.state is State.TO_SMTP:
         return HandOver(_reason_for_smtp(recipient))
     # Until Postfix has heard the last answer, it is not asking for another.
     early, has_key = recipient.reported_as is not None, recipient.request is not None
     match history and next_step(
-        history, facts.schedule, now, early=early, has_key=has_key, in_doubt=in_doubt
+        history,
+        delivery.own_schedule(facts.schedule),
+        now,
+        early=early,
+        has_key=has_key,
+        in_doubt=in_doubt,
     ):
-        case Step.WAIT:
+        case RetryStep.WAIT:
             return Wait()
-        case Step.GIVE_UP:
-            return GiveUp()
-        case Step.FALL_BACK:
+        case RetryStep.FALL_BACK if not delivery.required:
             return HandOver(f"IDMX failed throughout the fallback window: {recipient.text}")
-    reason = facts.smtp_demanded.get(name)
+        case RetryStep.GIVE_UP | RetryStep.FALL_BACK:
+            return GiveUp()
+    reason = rerouted or facts.smtp_demanded.get(name)
     if not committed:
         reason = reason or facts.smtp_preferred
-    return HandOver(reason) if reason else Post()
+    if reason:
+        return Fail(_NO_SMTP + reason) if delivery.required else HandOver(reason)
+    return Post()
 
 
 def apply(delivery: Delivery, event: Event) -> Delivery:
     match event:
         case events.Brought():
             return _brought(delivery, event)
+        case events.Assessed(required):
+            return delivery._replace(required=required)
         case events.RequestOpened():
             return _request_opened(delivery, event)
         case events.Posting(key, authority, peer):
@@ -219,6 +237,11 @@ def _request_opened(delivery: Delivery, event: events.RequestOpened) -> Delivery
 
 def _after_attempt(delivery: Delivery, event: events.Attempted) -> Delivery:
     outcomes, timing = event.outcomes, event.timing
+    if delivery.required:
+        outcomes = {
+            name: unreachable(_NO_SMTP + each.text) if each.kind is Kind.NOT_IDMX else each
+            for name, each in outcomes.items()
+        }
     spent = {
         delivery.requests[key].framing.boundary
         for name, outcome in outcomes.items()

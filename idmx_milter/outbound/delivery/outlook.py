@@ -3,9 +3,13 @@
 from typing import NamedTuple
 
 from idmx_milter.outbound.delivery.state import Delivery, State
-from idmx_milter.protocol.schedule import Schedule, Step, next_step
+from idmx_milter.protocol.schedule import RetryStep, Schedule, next_step
 
-_STEPS = {Step.ATTEMPT: "retry", Step.FALL_BACK: "fall back to SMTP", Step.GIVE_UP: "bounce"}
+_STEPS = {
+    RetryStep.ATTEMPT: "retry",
+    RetryStep.FALL_BACK: "fall back to SMTP",
+    RetryStep.GIVE_UP: "bounce",
+}
 _AFTER = {
     State.ACCEPTED: "tell Postfix it was delivered",
     State.REJECTED: "bounce",
@@ -23,7 +27,7 @@ class Outlook(NamedTuple):
 
 
 def outlook(delivery: Delivery, name: str, schedule: Schedule, now: float) -> Outlook:
-    recipient = delivery.recipients[name]
+    recipient, schedule = delivery.recipients[name], delivery.own_schedule(schedule)
     if recipient.state is not State.PENDING or not (history := recipient.history):
         retried = recipient.pause and recipient.state is State.PENDING
         step = "retry" if retried else _AFTER[recipient.state]
@@ -32,5 +36,8 @@ def outlook(delivery: Delivery, name: str, schedule: Schedule, now: float) -> Ou
     due = recipient.last_turn(schedule) if shared else recipient.due
     in_doubt = delivery.in_doubt_at(name) is not None
     upcoming = next_step(history, schedule, max(due, now), early=False, in_doubt=in_doubt)
-    smtp_from = recipient.last_turn(schedule) if history.may_fall_back else None
+    if delivery.required and upcoming is RetryStep.FALL_BACK:
+        upcoming = RetryStep.GIVE_UP
+    falls_back = history.may_fall_back and not delivery.required
+    smtp_from = recipient.last_turn(schedule) if falls_back else None
     return Outlook(_STEPS[upcoming], due, shared, smtp_from)

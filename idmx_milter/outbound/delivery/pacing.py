@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 
 from idmx_milter.net.https import Peer
@@ -11,7 +11,7 @@ from idmx_milter.outbound.delivery.waker import Waker
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
 
-MAX_IN_FLIGHT = 20  # to one domain, at first
+MAX_IN_FLIGHT = 20  # to one domain, at first; Postfix's default for SMTP
 MAX_IN_FLIGHT_AT_ADDRESS = 48  # for all the domains that it serves; our bridge allows a sender 64
 STALLED_AFTER = 5  # seconds without progress on any request
 _SLOW_FOR = 600  # unless a request is answered sooner
@@ -24,8 +24,9 @@ class NoSlot(Exception):
 class Slots:
     """The requests under way to one domain or address."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, widest: int) -> None:
         self.limit = limit
+        self._widest = widest
         self.semaphore = asyncio.Semaphore(limit)
         self.users = 0
         self.progress()
@@ -35,7 +36,7 @@ class Slots:
 
     def widen(self) -> None:
         """For each prompt result while mail is waiting, so a long round trip gets more slots."""
-        if self.limit < min(self.users, MAX_IN_FLIGHT_AT_ADDRESS) and self.stalls_in > 0:
+        if self.limit < min(self.users, self._widest) and self.stalls_in > 0:
             self.limit += 1
             self.semaphore.release()
 
@@ -45,7 +46,8 @@ class Slots:
 
 
 class Pacing:
-    def __init__(self, waker: Waker) -> None:
+    def __init__(self, waker: Waker, smtp_concurrency: Callable[[], int]) -> None:
+        self._smtp_concurrency = smtp_concurrency
         self._waker = waker
         self._slots: dict[str, Slots] = {}
         self._lately_slow: TtlCache[str, bool] = TtlCache()
@@ -60,15 +62,17 @@ class Pacing:
         return bool(self._lately_slow.get(name))
 
     def domain_slot(self, domain: Domain, row: int) -> AbstractAsyncContextManager[Slots]:
-        return self._slot(domain, MAX_IN_FLIGHT, row)
+        if 0 < (lowered := self._smtp_concurrency()) < MAX_IN_FLIGHT:
+            return self._slot(domain, lowered, lowered, row)
+        return self._slot(domain, MAX_IN_FLIGHT, MAX_IN_FLIGHT_AT_ADDRESS, row)
 
     def address_slot(self, peer: Peer, row: int) -> AbstractAsyncContextManager[Slots]:
-        return self._slot(f"[{peer.address}]:{peer.port}", MAX_IN_FLIGHT_AT_ADDRESS, row)
+        return self._slot(f"[{peer.address}]:{peer.port}", MAX_IN_FLIGHT_AT_ADDRESS, 0, row)
 
     @contextlib.asynccontextmanager
-    async def _slot(self, name: str, limit: int, row: int) -> AsyncIterator[Slots]:
+    async def _slot(self, name: str, limit: int, widest: int, row: int) -> AsyncIterator[Slots]:
         """Waits while requests make progress. Then NoSlot gives Postfix its process back."""
-        slots = self._slots.get(name) or self._slots.setdefault(name, Slots(limit))
+        slots = self._slots.get(name) or self._slots.setdefault(name, Slots(limit, widest))
         slots.users += 1
         try:
             if not await _acquire(slots):

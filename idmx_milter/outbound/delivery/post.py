@@ -135,7 +135,9 @@ class Poster:
                 self._pacing.failed(peer, first_retry)
                 if error.not_sent and error.timed_out:
                     self._pacing.connect_timed_out(peer, first_retry, str(error))
-                failures.append(outcome.unreachable(str(error)))
+                if error.not_sent:  # the next attempt shows discovery that it has failed
+                    self._capabilities.forget(attempt.decision.domain, peer)
+                failures.append(_without_response(attempt, peer, error))
         if not attempt.names:
             return None
         return failures[0] if failures else outcome.unreachable(_why_no_peer(attempt), "4.4.4")
@@ -237,6 +239,13 @@ class Poster:
             outcomes = dict.fromkeys(outcomes, left)
         # A proxy's other refusals may be meant for this message alone, such as for its size.
         attempt.end(outcomes, outage=unreached and response.status >= 500)
+
+
+def _without_response(attempt: Attempt, peer: Peer, error: NoResponse) -> Outcome:
+    committed = any(map(attempt.entry.delivery.is_committed, attempt.names))
+    if error.untrusted and peer.authorities and not committed:
+        return outcome.not_idmx(f"its endpoint does not meet Postfix's TLS policy: {error}")
+    return outcome.unreachable(str(error))
 
 
 def _peers(attempt: Attempt) -> list[Peer]:

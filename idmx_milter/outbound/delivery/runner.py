@@ -23,6 +23,7 @@ from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.signers import CannotSign
 from idmx_milter.postfix.smtp.client import SmtpError
 from idmx_milter.protocol.domain import Domain
+from idmx_milter.protocol.outcome import unreachable
 from idmx_milter.protocol.text import sanitize
 
 log = logging.getLogger(__name__)
@@ -107,6 +108,8 @@ class Runner:
         self, entry: Entry, mail: Mail, addresses: Sequence[Address], awaited: Callable[[], bool]
     ) -> None:
         found = await self._reasons.assess(entry.delivery, mail, addresses)
+        if found.required != entry.delivery.required:
+            entry.apply(events.Assessed(found.required))
         if due := self._decide(entry, [address.name for address in addresses], found.facts):
             if isinstance(found.signer, CannotSign):
                 text = sanitize(f"cannot sign: {found.signer}", 400)
@@ -131,6 +134,10 @@ class Runner:
             match action:
                 case machine.HandOver(reason):
                     entry.apply(events.LeftToSmtp(same, sanitize(reason, 400)))
+                case machine.Fail(reason):
+                    failed = dict.fromkeys(same, unreachable(reason, "4.7.0"))
+                    entry.apply(events.Attempted(failed, self._timing()))
+                    self._decide(entry, same, facts)  # it may have been the last attempt
                 case machine.GiveUp():
                     entry.apply(events.Expired(same))
                 case machine.Wait(str(reason)):

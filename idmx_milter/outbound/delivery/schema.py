@@ -140,6 +140,8 @@ def encode_state(delivery: Delivery) -> str:
         state["deferrals"] = delivery.deferrals
     if delivery.outage:
         state["outage"] = delivery.outage
+    if delivery.required:
+        state["required"] = True
     return _ENCODER.encode(state)
 
 
@@ -163,6 +165,7 @@ def decode(row: sqlite3.Row) -> Delivery:
         requests={key: _decode_request(key, *r) for key, r in state["requests"].items()},
         deferrals=state.get("deferrals", {}),
         outage=state.get("outage", ""),
+        required=state.get("required", False),
     )
 
 

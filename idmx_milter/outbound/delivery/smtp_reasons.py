@@ -15,12 +15,14 @@ Those that hold even for mail that is committed to IDMX, in `_demand`:
 Those for which committed mail stays on IDMX, or waits, in `_preference`:
 
  7. The rollout leaves the domain out.
- 8. Discovery gives no endpoint that we may use.
+ 8. Discovery gives no endpoint that we may use, or that meets Postfix's TLS policy.
  9. The message has fallen back before.
 10. Its header is too long.
 11. It is not ours to sign.
 12. IDMX cannot express the sender's address.
 13. The sender's domain has no published key.
+
+For our own mail to a domain in `outbound.require`, each is a reason to wait instead.
 """
 
 import re
@@ -35,12 +37,18 @@ from idmx_milter.outbound.delivery.state import Delivery
 from idmx_milter.outbound.message.content import MAX_HEAD
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.signers import CannotSign, Signers
-from idmx_milter.outbound.trust import Trust
+from idmx_milter.outbound.trust import Trust, is_from_stranger
 from idmx_milter.postfix.routing.cache import PostfixRouting
 from idmx_milter.postfix.routing.conflicts import REQUIRE_TLS_FIELD
-from idmx_milter.postfix.routing.sender_routes import keeps_off_idmx
+from idmx_milter.postfix.routing.hosting import hosted
+from idmx_milter.postfix.routing.sender_routes import (
+    SmtpRoute,
+    keeps_off_idmx,
+    route_without_tables,
+)
 from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
-from idmx_milter.protocol.domain import typed_domain
+from idmx_milter.postfix.settings.threads import ask_tables
+from idmx_milter.protocol.domain import spellings, typed_domain
 from idmx_milter.protocol.signature import Signer
 from idmx_milter.protocol.text import sanitize
 
@@ -54,6 +62,7 @@ class Assessment:
     facts: Facts
     decision: Decision
     signer: Signer | CannotSign
+    required: bool
 
 
 class SmtpReasons:
@@ -82,24 +91,43 @@ class SmtpReasons:
             signer = await self._signer(mail, delivery.trusted, addresses)
         except CannotSign as refusal:
             signer = refusal.with_traceback(None)
-        rerouted = decision.choice is Choice.POSTFIX
+        postfix, rerouted = self._watcher.snapshot, decision.choice is Choice.POSTFIX
+        route = usual = route_without_tables(postfix)
+        if not rerouted:
+            recipients = [address.written for address in addresses] if mail.queued else []
+            route = await self._routing.route_of(mail.written_sender, recipients, postfix)
+        if route.transport != usual.transport:
+            decision = decision.leaving_by(postfix.egress(route.transport))
         facts = Facts(
             self._config.current.outbound.schedule,
             rerouted=sanitize(decision.reason, 400) if rerouted else None,
             by_accident=decision.by_accident,
-            smtp_demanded={} if rerouted else await self._demand(decision, mail, addresses),
+            smtp_demanded=self._demand(decision, route, mail, addresses),
             smtp_preferred=self._preference(decision, signer),
         )
-        return Assessment(facts, decision, signer)
+        named = delivery.domain in self._config.current.outbound.rollout.required
+        return Assessment(facts, decision, signer, named and await self._is_ours(mail))
 
-    async def _demand(
-        self, decision: Decision, mail: Mail, addresses: Sequence[Address]
+    async def _is_ours(self, mail: Mail) -> bool:
+        """Unlike a forward. A missing key or a gap in the border does not change that."""
+        postfix = self._watcher.snapshot
+        if mail.has_fallen_back or is_from_stranger(mail, postfix):
+            return False
+        domain = mail.sender.domain if mail.sender else None
+        if domain is None or domain in self._config.current.signing.named:
+            return True
+        is_origin = postfix.settings.origin.lower() in spellings(domain)
+        return is_origin or bool(await ask_tables(lambda: hosted(postfix, [domain])))
+
+    def _demand(
+        self, decision: Decision, route: SmtpRoute, mail: Mail, addresses: Sequence[Address]
     ) -> dict[str, str]:
+        override = self._config.current.outbound.override_relayhost
         if decision.choice is Choice.RELAYED:
             reason = decision.reason
         elif any(map(_REQUIRE_TLS.match, mail.content.fields())):
             reason = "its sender demands REQUIRETLS, which IDMX cannot pass on"
-        elif route := await self._route_of_sender(mail, addresses):
+        elif keeps_off_idmx(route, self._watcher.snapshot, override):
             reason = f"a sender-dependent table routes its sender to {route}"
         else:
             uncarried = (address for address in addresses if not address.mailbox)
@@ -133,9 +161,3 @@ class SmtpReasons:
         else:
             domain = mail.sender.mailbox.domain
         return await self._signers.choose(domain)
-
-    async def _route_of_sender(self, mail: Mail, addresses: Sequence[Address]) -> object | None:
-        postfix, override = self._watcher.snapshot, self._config.current.outbound.override_relayhost
-        recipients = [address.written for address in addresses] if mail.queued else []
-        route = await self._routing.route_of(mail.written_sender, recipients, postfix)
-        return route if keeps_off_idmx(route, postfix, override) else None

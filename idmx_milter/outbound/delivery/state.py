@@ -1,7 +1,9 @@
 """What is known of one message's delivery to one domain. Only `machine.apply` makes new states."""
 
 import enum
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -84,6 +86,10 @@ class Delivery(NamedTuple):
     requests: Mapping[str, Request] = MappingProxyType({})
     deferrals: Mapping[str, int] = MappingProxyType({})  # by the request's boundary
     outage: str = ""  # the endpoint, if the last attempt failed as any message's would have
+    required: bool = False  # by outbound.require, so that it never goes by SMTP
+
+    def own_schedule(self, usual: Schedule) -> Schedule:
+        return replace(usual, fallback_window=math.inf) if self.required else usual
 
     def in_doubt_at(self, name: str) -> str | None:
         key = self.recipients[name].request
@@ -124,6 +130,7 @@ class Delivery(NamedTuple):
 
     def last_turn(self, schedule: Schedule) -> float:
         """Until when another message may try in its place."""
+        schedule = self.own_schedule(schedule)
         return min(
             r.last_turn(schedule) if r.reported_as is not None else 0 for r in self._unfinished()
         )

@@ -45,6 +45,7 @@ class Alarm:
     key: Key
     queue_id: str = ""
     token: str = ""
+    required: bool = False
     rings_at: float = math.inf  # never while the delivery runs
     set_at: float = 0
     last_turn: float = 0  # see Delivery.last_turn
@@ -113,6 +114,7 @@ class Waker:
             return
         alarm, now, schedule = self._alarm(row), time.time(), self._schedule()
         alarm.queue_id, alarm.token = delivery.queue_id, delivery.token
+        alarm.required = delivery.required
         alarm.last_turn, alarm.seen_at = delivery.last_turn(schedule), time.monotonic()
         if delivery.outage != self._outages.name_of.get(alarm, ""):
             self._leave_outage(alarm)

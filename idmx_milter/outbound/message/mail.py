@@ -87,7 +87,7 @@ class Mail:
         else:
             identity = identify_at_milter(name, content, submission_id, int(time.time()))
         # The HELO name outlives a header check, and the Received field a filter.
-        fell_back = helo == names.FALLBACK_SMTPD or any(
+        fell_back = helo.partition(".")[0] == names.FALLBACK_SMTPD or any(
             hop.fell_back for hop in trace.before_requeueing
         )
         return cls(sender, content, trace, identity, queued, fell_back, parameters)

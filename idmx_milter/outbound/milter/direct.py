@@ -130,6 +130,8 @@ class DirectDelivery:
             return False
         if (served_since := self._served_since(domain)) is None or not postfix.has_our_routes:
             return False
+        if postfix.is_paced:  # only the queue manager can keep the pace
+            return False
         # The queue manager may still hold an answer from before the last change.
         unchanged_for = min(time.monotonic() - served_since, time.time() - postfix.changed_at)
         return unchanged_for >= outbound.route_settle

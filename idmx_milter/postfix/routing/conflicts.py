@@ -53,6 +53,8 @@ def _not_taken_over(postfix: PostfixSnapshot) -> Iterator[str]:
         applied = settings.seen_by(transport).items(f"lmtp_{step}")
         if not set(postfix.smtp.items(f"smtp_{step}")).issubset(applied):
             yield f"smtp_{step}"
+    if postfix.is_paced_more(postfix.default_transport, than=names.TRANSPORT):
+        yield "rate delay"
     for original in filter(None, (*needing_clones(settings), smtp)):
         yield from lacking_in_clone(original, postfix)
 

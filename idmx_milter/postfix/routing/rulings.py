@@ -1,8 +1,10 @@
 """Asks Postfix whether it would deliver a domain's mail straight to its MX."""
 
 import enum
+import ssl
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from idmx_milter.postfix.routing.conflicts import conflict_in, routes_do_harm, stale_copy_in
 from idmx_milter.postfix.routing.domain_lists import first_hits, listed_in, with_parents
@@ -11,8 +13,11 @@ from idmx_milter.postfix.routing.tls_policy import TlsDemand, demand_of
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.instance import PostfixError
 from idmx_milter.postfix.settings.snapshot import DOMAIN_LISTS, PostfixSnapshot
+from idmx_milter.postfix.settings.values import Settings
 from idmx_milter.protocol.domain import Domain, spellings
 from idmx_milter.protocol.text import sanitize
+from idmx_milter.runtime.authorities import Authorities
+from idmx_milter.runtime.stamps import stamps_of
 
 _ANY_SENDER = "postmaster@sender.invalid"
 
@@ -38,6 +43,7 @@ class Ruling:
     obstacle: Obstacle = Obstacle.NONE
     reason: str = ""
     tls: TlsDemand | None = None
+    authorities: Authorities | None = None  # those that `tls` trusts
 
 
 def rule_on(
@@ -87,7 +93,16 @@ def _rulings(
         unlisted = None if snapshot.settings.smtp_service else "none"
         if demand := demand_of(policies[domain][1] if domain in policies else unlisted, smtp):
             reason = sanitize(f"Postfix's TLS policy for it is '{demand.policy}'", 300)
-            yield domain, Ruling(Obstacle.TLS, reason, demand)
+            yield domain, Ruling(Obstacle.TLS, reason, demand, _authorities(demand, smtp))
+
+
+def _authorities(demand: TlsDemand, smtp: Settings) -> Authorities | None:
+    file, directory = smtp["smtp_tls_CAfile"], smtp["smtp_tls_CApath"]
+    if not (demand.names and (file or directory)):  # no authority has a say
+        return None
+    stamps = stamps_of(map(Path, filter(None, (file, directory))))
+    default = ssl.get_default_verify_paths().openssl_capath * smtp.enabled("tls_append_default_CA")
+    return Authorities(file, ":".join(filter(None, (directory, default))), stamps)
 
 
 def general_ruling(snapshot: PostfixSnapshot, override_relayhost: bool) -> Ruling | None:

@@ -50,12 +50,15 @@ def keeps_off_idmx(route: SmtpRoute, postfix: PostfixSnapshot, override: bool) -
     if not (override and service) or service.command in SENDS_NO_MAIL:
         return True
     own = postfix.settings.seen_by(service)
-    return route.transport in postfix.deferred_transports or (
-        service.command == "smtp"
-        and (
-            demand_of(None, own) not in (None, demand_of(None, postfix.smtp))
-            or own["smtp_tls_policy_maps"] != postfix.smtp["smtp_tls_policy_maps"]
-        )
+    paused = route.transport in postfix.deferred_transports
+    if paused or postfix.is_paced_more(route.transport, than=usual.transport):
+        return True
+    compared = ["smtp_tls_policy_maps"]
+    if demand_of(None, own) or own["smtp_tls_policy_maps"]:
+        compared += ["smtp_tls_CAfile", "smtp_tls_CApath"]
+    return service.command == "smtp" and (
+        demand_of(None, own) not in (None, demand_of(None, postfix.smtp))
+        or any(own[name] != postfix.smtp[name] for name in compared)
     )
 
 

@@ -1,19 +1,19 @@
 """What Postfix is set to do now, read again whenever one of its files changes."""
 
 import asyncio
-import contextlib
 import ipaddress
+import operator
 import pwd
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.egress import Egress, addresses_in
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.names import is_our_table
-from idmx_milter.postfix.settings.syntax import is_table, members
-from idmx_milter.postfix.settings.values import Settings
+from idmx_milter.postfix.settings.syntax import is_table, members, seconds
 from idmx_milter.runtime.stamps import Stamps, stamps_of
 
 DOMAIN_LISTS = (
@@ -29,12 +29,11 @@ _WATCHED = (
     "sender_dependent_default_transport_maps",
     "sender_dependent_relayhost_maps",
 )
+RATE_DELAYS = ("destination_rate_delay", "transport_rate_delay")
 _CHECKS = ("header_checks", "smtp_header_checks", "lmtp_header_checks")
 # From 3.11 on, Postfix may serve a Berkeley DB table from a file of another type.
 _ANY_INDEX = (".db", ".lmdb", ".cdb")
 _SUFFIXES = {"hash": _ANY_INDEX, "btree": _ANY_INDEX, "lmdb": (".lmdb",), "cdb": (".cdb",)}
-
-_Ip = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class PostfixSnapshot:
@@ -57,9 +56,11 @@ class PostfixSnapshot:
         self._files += _files_of(entries)
         self._stamps += self._stamp()[len(self._stamps) :]
         self.changed_at = max(self._stamps) / 1e9
-        self._sources = list(_sources(self.smtp))
+        clients = (service for service in settings.services if service.command == "smtp")
+        self._egresses = {client.name: Egress(settings.seen_by(client)) for client in clients}
+        self._usual_egress = self._egresses.get(self.default_transport) or Egress(self.smtp)
         lists = ("inet_interfaces", "proxy_interfaces")
-        self._interfaces = {address for name in lists for address in _addresses(settings, name)}
+        self._interfaces = {address for name in lists for address in addresses_in(settings, name)}
 
     def is_current(self) -> bool:
         return self._stamp() == self._stamps
@@ -92,8 +93,34 @@ class PostfixSnapshot:
 
     @property
     def source_addresses(self) -> tuple[str, ...]:
-        """Those that Postfix's SMTP client would bind now, as SPF and PTR records expect them."""
-        return tuple(str(ip) for ip, enforced in self._sources if enforced or _can_bind(ip))
+        return self.egress().sources
+
+    def egress(self, transport: str = "") -> Egress:
+        """The default transport's, unless another SMTP client is named."""
+        return self._egresses.get(transport, self._usual_egress)
+
+    def rate_delays(self, transport: str) -> list[int]:
+        """The seconds between its deliveries: to one domain, and to any."""
+        return [seconds(self._limit(transport, name) or "0", "s") for name in RATE_DELAYS]
+
+    def concurrency(self, transport: str) -> int:
+        """Its deliveries at once to one domain; 0 for any number."""
+        return int(self._limit(transport, "destination_concurrency_limit") or 0)
+
+    def is_paced_more(self, transport: str, than: str) -> bool:
+        return any(map(operator.gt, self.rate_delays(transport), self.rate_delays(than)))
+
+    @cached_property
+    def is_paced(self) -> bool:
+        return any(self.rate_delays(self.default_transport))
+
+    @cached_property
+    def usual_concurrency(self) -> int:
+        return self.concurrency(self.default_transport)
+
+    def _limit(self, transport: str, name: str) -> str:
+        seen = self.settings.seen_by(self.settings.queue_manager)
+        return seen[f"{transport}_{name}"] or seen[f"default_{name}"]
 
     def is_own_address(self, address: str) -> bool:
         """By Postfix's own idea of this host. Loopback is for `allow_networks` to judge."""
@@ -132,36 +159,6 @@ def _files_of(entries: Iterable[str]) -> list[Path]:
             if name.startswith("/"):
                 found += [Path(name + suffix) for suffix in _SUFFIXES.get(kind, [""])]
     return list(dict.fromkeys(found))
-
-
-def _addresses(settings: Settings, parameter: str) -> list[_Ip]:
-    """Blocks while it resolves a host name. `all` and `loopback-only` give none."""
-    found = []
-    for item in settings.items(parameter):
-        if item not in ("all", "loopback-only"):
-            with contextlib.suppress(OSError, UnicodeError):
-                found += socket.getaddrinfo(item.strip("[]"), None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(ipaddress.ip_address(entry[4][0]) for entry in found))
-
-
-def _sources(smtp: Settings) -> Iterator[tuple[_Ip, bool]]:
-    """Each address that the SMTP client tries to bind, and whether it insists."""
-    interfaces = _addresses(smtp, "inet_interfaces")
-    for parameter, version in (("smtp_bind_address", 4), ("smtp_bind_address6", 6)):
-        listening = [address for address in interfaces if address.version == version]
-        if chosen := _addresses(smtp, parameter):
-            yield chosen[0], smtp.enabled("smtp_bind_address_enforce")
-        elif len(listening) == 1 and not listening[0].is_loopback:
-            yield listening[0], False
-
-
-def _can_bind(address: _Ip) -> bool:
-    try:
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6) as probe:
-            probe.bind((str(address), 0))
-    except OSError:
-        return False
-    return True
 
 
 def _is_local(address: str) -> bool:

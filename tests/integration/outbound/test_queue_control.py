@@ -125,7 +125,6 @@ def test_a_full_state_disk_defers_and_loses_nothing(lab, mx):
 
 def test_without_showq_mail_is_retried_and_only_doctor_says_so(lab, mx):
     sender = lab.host("no-showq.test", sends=True)
-    sender.wait_for_border()  # which takes one listing
     sender.postconf("-MX", "showq/unix")
     sender.reload_postfix()
     receiver = lab.receiver("patient.test", hang_up, hang_up, accept, mx=mx)

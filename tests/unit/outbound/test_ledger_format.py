@@ -116,13 +116,15 @@ def test_a_ledger_of_format_3_opens_whole(tmp_path):
         )
 
 
-@pytest.mark.parametrize("dump", ["discovery-1.sql", "discovery-2.sql"])
+@pytest.mark.parametrize("dump", ["discovery-1.sql", "discovery-2.sql", "discovery-3.sql"])
 def test_pins_and_routes_open_whole(tmp_path, dump):
     with restored(tmp_path, dump, store.MIGRATIONS) as discovery:
         pin, route = (
             store.read_pin(discovery, "example.net", 150),
             store.read_route(discovery, "example.net"),
         )
+        failure = store.read_failure(discovery, "example.net")
+    assert failure == (store.Failure("example.net", 120, "refused") if "3" in dump else None)
     endpoint = Endpoint("idmx.example.net", 8443, ("198.51.100.9",))
     assert pin == store.Pin("example.net", Advertisement((endpoint,), True), 100, 200)
     assert route == store.Route("example.net", "why", "basis", 200, None, 150, 110)

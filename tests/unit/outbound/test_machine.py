@@ -5,7 +5,16 @@ import typing
 import pytest
 
 from idmx_milter.outbound.delivery import events as e
-from idmx_milter.outbound.delivery.machine import Facts, GiveUp, HandOver, Post, Wait, apply, plan
+from idmx_milter.outbound.delivery.machine import (
+    Facts,
+    Fail,
+    GiveUp,
+    HandOver,
+    Post,
+    Wait,
+    apply,
+    plan,
+)
 from idmx_milter.outbound.delivery.state import Delivery, Request, State
 from idmx_milter.protocol.body import Framing
 from idmx_milter.protocol.outcome import Kind, Outcome
@@ -96,6 +105,7 @@ def failures(delivery):
 def test_the_tables_cover_every_event():
     others = {
         e.Brought,
+        e.Assessed,
         e.RequestOpened,
         e.Posting,
         e.NotTaken,
@@ -269,3 +279,17 @@ def test_a_fault_of_this_host_neither_shortens_a_wait_nor_is_forgotten_by_a_new_
     assert reported(after(throttled, ON_RECIPIENTS["not attempted"])).due == NOW + HOUR
     twice = after(ON_RECIPIENTS["not attempted"], opened(BOB), ON_RECIPIENTS["not attempted"])
     assert reported(twice).due == NOW + 120
+
+
+@pytest.mark.parametrize(
+    "facts", [{"smtp_preferred": "r"}, {"smtp_demanded": {BOB: "r"}}, {"rerouted": "r"}]
+)
+def test_required_mail_fails_where_other_mail_would_leave_idmx(facts):
+    assert type(action(after(e.Assessed(True)), 0, **facts)) is Fail
+
+
+def test_required_mail_is_tried_to_the_end_and_is_free_once_it_is_not_required():
+    required = after(e.Assessed(True), attempted(Kind.NOT_IDMX))
+    assert action(required, DAY) == Post()
+    assert action(apply(required, attempted(Kind.UNREACHABLE, NOW + 5 * DAY)), 5 * DAY) == GiveUp()
+    assert type(action(apply(required, e.Assessed(False)), DAY)) is HandOver

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from idmx_milter.protocol.outcome import Kind, Outcome
 from idmx_milter.protocol.schedule import (
     History,
+    RetryStep,
     Schedule,
-    Step,
     after_failure,
     next_step,
     on_this_clock,
@@ -36,12 +36,12 @@ def live(outcomes, then=DOWN, chance=0.5, schedule=USUAL):
     """The times of the attempts, the last step and its time, all counted from the first attempt."""
     history, now, attempts = History(START, START), START, []
     for outcome in chain(outcomes, repeat(then, 1000)):
-        if (step := next_step(history, schedule, now, early=False)) is not Step.ATTEMPT:
+        if (step := next_step(history, schedule, now, early=False)) is not RetryStep.ATTEMPT:
             return attempts, step, now - START
         attempts.append(now - START)
         history = after_failure(history, outcome, schedule, now, now, chance)
         if history.due > now:
-            assert next_step(history, schedule, history.due - 0.01, early=False) is Step.WAIT
+            assert next_step(history, schedule, history.due - 0.01, early=False) is RetryStep.WAIT
         now = max(now, history.due)
     raise AssertionError("the delivery never ends")
 
@@ -49,7 +49,7 @@ def live(outcomes, then=DOWN, chance=0.5, schedule=USUAL):
 def test_an_outage_is_retried_for_two_hours_and_then_goes_by_smtp():
     attempts, step, end = live([])
     assert [time / 60 for time in attempts] == [0, 1, 3, 7, 15, 31, 63]
-    assert (step, end / 60) == (Step.FALL_BACK, 123)
+    assert (step, end / 60) == (RetryStep.FALL_BACK, 123)
 
 
 @given(chances)
@@ -77,10 +77,10 @@ def test_the_receivers_wait_is_a_lower_bound_and_never_hastens(outcomes, chance)
 def test_smtp_comes_only_after_a_window_of_eligible_failures(outcomes, chance, window):
     attempts, step, end = live(outcomes, DOWN, chance, Schedule(fallback_window=window))
     if all(outcome.kind is Kind.UNREACHABLE for outcome in outcomes[: len(attempts)]):
-        assert step is Step.FALL_BACK
+        assert step is RetryStep.FALL_BACK
         assert attempts[-1] < window <= end <= 5 * DAY
     else:
-        assert (step, end) == (Step.GIVE_UP, 5 * DAY)
+        assert (step, end) == (RetryStep.GIVE_UP, 5 * DAY)
         assert attempts[-1] <= end
 
 
@@ -89,13 +89,13 @@ def test_a_flush_is_an_attempt_unless_the_receiver_forbade_it(outcome, elapsed):
     history = after_failure(History(START, START), outcome, USUAL, START, START, 0.5)
     now = START + elapsed
     step = next_step(history, USUAL, now, early=True)
-    assert (step is Step.WAIT) == (now < START + min(outcome.retry_after, 5 * DAY))
-    if step is Step.FALL_BACK:
+    assert (step is RetryStep.WAIT) == (now < START + min(outcome.retry_after, 5 * DAY))
+    if step is RetryStep.FALL_BACK:
         assert outcome.kind is Kind.UNREACHABLE and now >= START + 2 * HOUR
 
 
 def test_idmx_is_tried_before_smtp_however_late_the_first_attempt_is():
-    assert next_step(History(START, START), USUAL, START + DAY, early=False) is Step.ATTEMPT
+    assert next_step(History(START, START), USUAL, START + DAY, early=False) is RetryStep.ATTEMPT
 
 
 def test_many_flushes_do_not_overflow_the_delay():
@@ -108,15 +108,17 @@ def test_a_clock_that_jumps_ahead_gives_up_only_after_an_attempt():
         after_failure(History(START, START), THROTTLED, USUAL, START, START, 0.5),
         START + 6 * DAY,
     )
-    assert next_step(history, USUAL, later, early=False, has_key=True) is Step.ATTEMPT
+    assert next_step(history, USUAL, later, early=False, has_key=True) is RetryStep.ATTEMPT
     history = after_failure(history, THROTTLED, USUAL, later, later, 0.5)
-    assert next_step(history, USUAL, later, early=False, has_key=True) is Step.GIVE_UP
+    assert next_step(history, USUAL, later, early=False, has_key=True) is RetryStep.GIVE_UP
 
 
 def test_a_key_is_not_used_after_seven_days():
     history = after_failure(History(START, START), THROTTLED, USUAL, START, START, 0.5)
-    assert next_step(history, USUAL, START + 7 * DAY, early=False, has_key=True) is Step.GIVE_UP
-    assert next_step(history, USUAL, START + 7 * DAY, early=False) is Step.ATTEMPT
+    assert (
+        next_step(history, USUAL, START + 7 * DAY, early=False, has_key=True) is RetryStep.GIVE_UP
+    )
+    assert next_step(history, USUAL, START + 7 * DAY, early=False) is RetryStep.ATTEMPT
 
 
 @pytest.mark.parametrize(("asked", "wait"), [(0, 60), (3 * HOUR, 3 * HOUR)])
@@ -125,4 +127,4 @@ def test_a_wait_that_began_on_a_fast_clock_keeps_its_length(asked, wait):
     history = after_failure(History(ahead, ahead), throttled, USUAL, ahead, ahead, 0.5)
     history = on_this_clock(history, START)
     assert (history.first_attempt, history.due) == (START, START + wait)
-    assert next_step(history, USUAL, START + wait, early=False) is Step.ATTEMPT
+    assert next_step(history, USUAL, START + wait, early=False) is RetryStep.ATTEMPT

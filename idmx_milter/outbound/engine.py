@@ -10,13 +10,13 @@ from idmx_milter.outbound.counts import HELD, REQUIRED_WAITING, Counts
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.dispatcher import Dispatcher
 from idmx_milter.outbound.delivery.fallback import Fallback
+from idmx_milter.outbound.delivery.faults import LocalFaults
 from idmx_milter.outbound.delivery.ledger import Ledger
 from idmx_milter.outbound.delivery.pacing import Pacing
 from idmx_milter.outbound.delivery.post import Poster
 from idmx_milter.outbound.delivery.runner import Runner
 from idmx_milter.outbound.delivery.smtp_reasons import SmtpReasons
 from idmx_milter.outbound.delivery.waker import Waker
-from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.queue_survey import QueueSurvey
 from idmx_milter.outbound.signers import Signers
 from idmx_milter.outbound.trust import Trust

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from idmx_milter.outbound.delivery.faults import LocalFaults
 from idmx_milter.outbound.delivery.runner import Report, Runner
-from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.protocol.domain import Domain
 

@@ -13,12 +13,12 @@ from idmx_milter.config.live import LiveConfig
 from idmx_milter.outbound.counts import Counts, MailPath
 from idmx_milter.outbound.delivery import events, machine
 from idmx_milter.outbound.delivery.fallback import Fallback
+from idmx_milter.outbound.delivery.faults import LocalFaults
 from idmx_milter.outbound.delivery.ledger import Entry, Ledger
 from idmx_milter.outbound.delivery.post import Poster
 from idmx_milter.outbound.delivery.smtp_reasons import SmtpReasons
 from idmx_milter.outbound.delivery.state import Recipient, State
 from idmx_milter.outbound.delivery.waker import Waker
-from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.message.mail import Address, Mail
 from idmx_milter.outbound.signers import CannotSign
 from idmx_milter.postfix.smtp.client import SmtpError

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import cast
 
 from idmx_milter.outbound.delivery.dispatcher import Dispatcher, Reports
+from idmx_milter.outbound.delivery.faults import LocalFaults
 from idmx_milter.outbound.delivery.runner import Report
 from idmx_milter.outbound.delivery.state import State
-from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.lmtp.parser import (
     Command,
     Data,

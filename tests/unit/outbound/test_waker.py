@@ -10,13 +10,13 @@ import pytest
 
 from idmx_milter.outbound.delivery import events as e
 from idmx_milter.outbound.delivery import schema
+from idmx_milter.outbound.delivery.faults import LocalFaults
 from idmx_milter.outbound.delivery.ledger import Entry, Ledger
 from idmx_milter.outbound.delivery.machine import apply
 from idmx_milter.outbound.delivery.outlook import outlook
 from idmx_milter.outbound.delivery.runner import Runner
 from idmx_milter.outbound.delivery.state import Delivery
 from idmx_milter.outbound.delivery.waker import Waker
-from idmx_milter.outbound.faults import LocalFaults
 from idmx_milter.outbound.message.mail import Address
 from idmx_milter.outbound.queue_survey import QueueSurvey
 from idmx_milter.postfix.queue import Queued

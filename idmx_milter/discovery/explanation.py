@@ -24,6 +24,9 @@ class Explainer:
     async def explain(self, domain: Domain, drop_pin: bool) -> dict[str, Any]:
         dropped = drop_pin and await self._database.write(lambda db: store.delete_pin(db, domain))
         decision = await self._discovery.refresh(domain, used=True)
+        if decision.peers and store.read_failure(self._database.reader, domain):
+            await self._ask_receiver(decision)  # an answer brings back a domain that was given up
+            decision = await self._discovery.refresh(domain, used=True)
         announcement, route = decision.announcement, self._discovery.route(domain)
         receiver = await self._ask_receiver(decision) if decision.choice is Choice.IDMX else None
         pin = store.read_pin(self._database.reader, domain, time.time())

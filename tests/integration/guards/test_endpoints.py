@@ -43,12 +43,12 @@ def test_the_obsolete_per_site_table_counts_beside_a_level(scene, host, domain):
         assert host.log_lines("Verified TLS connection established to mx.plain.test")
 
 
-def test_an_endpoint_inside_the_domain_or_named_in_only_satisfies_the_policy(scene):
+def test_an_endpoint_inside_the_domain_or_named_in_despite_tls_policy_satisfies_the_policy(scene):
     scene.advertise("peer.test", scene.receiver.name)
     named = scene.new_domain()
     with scene.changed(smtp_tls_policy_maps="static:secure"):
         assert scene.way("bob@peer.test") == TRANSPORT
-        with scene.configured(outbound={"only": [named]}):
+        with scene.configured(outbound={"despite_tls_policy": [named]}):
             scene.wait_for_way(named, MILTER)
 
 

@@ -40,13 +40,19 @@ class HeloInquiry:
         refused = [answer for answer in answers if _is_by_a_rule(answer)]
         if not refused or not (self._has_policy or self._has_milters):
             return []
-        same = replace(arrival, recipients=tuple(answer.recipient for answer in refused))
         literal = f"[IPv6:{client.address}]" if ":" in client.address else f"[{client.address}]"
+
+        async def passing(asked: list[Answer], helo: str) -> list[Answer]:
+            same = replace(arrival, recipients=tuple(answer.recipient for answer in asked))
+            anew = await smtpd.offer(same, replace(client, helo=helo), with_content=False)
+            return [a for a, b in zip(asked, anew, strict=True) if _is_better(b.reply, a.reply)]
+
         try:
-            renamed = await smtpd.offer(same, replace(client, helo=literal), with_content=False)
-            if passed := [a for a, b in zip(refused, renamed, strict=True) if _got_by(b.reply)]:
-                return passed
-            if self._has_policy and len(refused) == len(answers) and _reason(refused[0].reply):
+            if passed := await passing(refused, literal):
+                anyway = await passing(passed, client.helo)  # as when greylisting has just ended
+                return [answer for answer in passed if answer not in anyway]
+            for_good = [a for a in refused if a.reply.code >= 500 and _reason(a.reply)]
+            if self._has_policy and len(for_good) == len(answers):
                 # It may want a name that we cannot guess, if it refuses any envelope alike.
                 postmaster = replace(refused[0].recipient, local="postmaster")
                 neutral = replace(arrival, sender=None, recipients=(postmaster,))
@@ -62,16 +68,17 @@ def _names_helo(reply: Reply) -> bool:
 
 
 def _is_by_a_rule(answer: Answer) -> bool:
+    reply = answer.reply
     return (
         answer.stage is Stage.ENVELOPE
-        and verdict(answer.reply)[1] is Code.POLICY_REJECTED
-        and not is_relay_denied(answer.reply)
+        and (verdict(reply)[1] is Code.POLICY_REJECTED or reply.dsn == "4.7.1")
+        and not (is_relay_denied(reply) or is_over_the_rate(reply))
     )
 
 
-def _got_by(reply: Reply) -> bool:
-    """It may have been greylisted next."""
-    return reply.code < 500 and not (_names_helo(reply) or is_over_the_rate(reply))
+def _is_better(new: Reply, old: Reply) -> bool:
+    """What gets past a refusal may be greylisted next."""
+    return new.code // 100 < old.code // 100 and not (_names_helo(new) or is_over_the_rate(new))
 
 
 def _reason(reply: Reply) -> str:

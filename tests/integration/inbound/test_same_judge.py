@@ -103,6 +103,24 @@ def test_a_policy_service_that_refuses_our_guess_bounces_nothing(host, rewired, 
         server.shutdown()
 
 
+def test_nor_does_one_that_defers_it_while_greylisting_stays_a_deferral(rewired, send):
+    seen = set()
+
+    def decide(request):
+        if request["recipient"].startswith("bob@"):
+            return "DEFER not now" if request["helo_name"] == "a.test" else "DUNNO"
+        known = request["recipient"] in seen
+        seen.add(request["recipient"])
+        return "DUNNO" if known else "DEFER not now"
+
+    with policy_service(("127.0.0.1", 0), decide) as server:
+        service = f"inet:127.0.0.1:{server.server_address[1]}"
+        rewired(smtpd_recipient_restrictions=f"check_policy_service {service}")
+        assert send().refusal == BAD_HELO
+        assert send("carol").results == ["deferred temporary_failure"]
+        server.shutdown()
+
+
 def test_a_milter_that_refuses_our_guess_bounces_nothing(lab, host, rewired):
     SpamFilter(lab, host)
     rewired(setup=True)

@@ -23,6 +23,7 @@ COMMANDS = {
     "discover": "look a domain up now, update its route, explain the decision",
     "key": "make, rotate, revoke and show signing keys",
     "probe": "check any IDMX receiver against the draft",
+    "container": "show, reload or restart the daemons in a container",
     "milter": "run the milter and the transport, which send",
     "policy": "run the daemon that answers Postfix's transport lookups",
     "bridge": "run the HTTPS server that receives",
@@ -63,7 +64,7 @@ def leave(status: int) -> NoReturn:
 
 
 def run_command() -> int:
-    listing = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
+    listing = "".join(f"  {name:11}{summary}\n" for name, summary in COMMANDS.items())
     top = _parser(
         "postfix-idmx",
         "IDMX for Postfix: mail between domains as signed HTTPS requests, beside SMTP.",

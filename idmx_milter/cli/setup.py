@@ -11,9 +11,10 @@ import sys
 import time
 from pathlib import Path
 
-from idmx_milter.admin import certificate, rewire, systemd, undo
+from idmx_milter.admin import certificate, keep, rewire, systemd, undo
 from idmx_milter.admin.border import close_border
 from idmx_milter.admin.config_edit import template, write_config
+from idmx_milter.admin.container import switch
 from idmx_milter.admin.domains import keyless_advice
 from idmx_milter.admin.gateways import find_gateways, with_strangers
 from idmx_milter.admin.keys import create_missing_keys
@@ -34,6 +35,7 @@ from idmx_milter.admin.wiring import editor
 from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.load import DEFAULT_PATH, load_config, parse_config, read_config_text
 from idmx_milter.config.model import Config, KeyFile
+from idmx_milter.postfix.routing import required
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.values import Settings
@@ -44,6 +46,7 @@ EXAMPLES = """\
   postfix-idmx setup --dry-run      show what would change
   postfix-idmx setup
   postfix-idmx setup --receive      receive too, with the certificate that Postfix has
+  postfix-idmx setup --keep         and again whenever Postfix's files are rewritten
   postfix-idmx setup --undo         back to plain Postfix; keys and state stay
 """
 _NAMED = 5
@@ -59,6 +62,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--undo", action="store_true", help="take IDMX out of Postfix")
+    what.add_argument(
+        "--keep",
+        action="store_true",
+        help="also wire Postfix again whenever its files are rewritten, until --undo",
+    )
+    what.add_argument(
+        "--restore",
+        action="store_true",
+        help="only put the wiring back, once Postfix's files are at rest, as --keep does",
+    )
     what.add_argument(
         "--no-wiring",
         action="store_true",
@@ -85,8 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
     if os.geteuid() != 0 and not arguments.dry_run:
         raise OperatorError("setup changes Postfix's configuration; run it as root")
     copies = arguments.copy_certificate or arguments.follow_certificate
-    if arguments.receive and (arguments.undo or arguments.rewire or copies):
-        raise OperatorError("--receive goes only with --dry-run and --no-wiring")
+    if arguments.receive and (arguments.undo or arguments.rewire or arguments.restore or copies):
+        raise OperatorError("--receive goes only with --dry-run, --keep and --no-wiring")
     if copies:
         if arguments.dry_run:
             raise OperatorError("there is no dry run for the certificate; 'doctor' checks it")
@@ -97,10 +110,15 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.undo:
         undo.undo(arguments.config, arguments.dry_run)
         return 0
+    if arguments.restore and not arguments.dry_run:
+        keep.follow_writer(arguments.config.absolute())
+        return 0
     if arguments.rewire:
         rewire.upgrade(arguments.config.absolute(), arguments.dry_run)
         return 0
     config, proposal = _configuration(arguments.config.absolute(), arguments.receive)
+    if arguments.keep:
+        keep.require_systemd(config)
     postfix = Postfix(config.postfix_dir)
     plan = editor.plan(postfix, config)
     wanted = plan.current if arguments.no_wiring else undo.sparing_fallback(postfix, plan)
@@ -134,11 +152,15 @@ def run(arguments: argparse.Namespace) -> int:
     remove_leftovers(config, postfix)
     if config.signing and "idmx_border" in wanted.main:
         close_border(config, postfix)
+    if config.signing and not arguments.no_wiring:
+        _report_required(config, postfix)
     if config.signing and (keyless := keyless_advice(config, PostfixSnapshot(postfix))):
         print(f"\nNote: {keyless}.")
     print_records(config)
     if config.inbound and config.inbound.tls and isinstance(config.inbound.listen, Listen):
         print(f"\nOpen TCP port {config.inbound.listen.port} in your firewall.")
+    if arguments.keep:
+        keep.start_watching(config)
     _start_daemons(config)
     return 0
 
@@ -184,11 +206,11 @@ def _describe(config: Config, with_signing: bool) -> None:
         print("To receive as well, run 'postfix-idmx setup --receive'.\n")
 
 
-def _check_bridge(config: Config, wired: Settings, required: bool) -> None:
+def _check_bridge(config: Config, wired: Settings, must_start: bool) -> None:
     """Plain `setup` goes on: it also runs where Postfix does, which the bridge need not."""
     if not (obstacle := start_obstacle(config, wired)):
         return
-    if required:
+    if must_start:
         raise OperatorError(
             f"the bridge would not start: {obstacle}\n"
             f"Nothing has changed. Check listen and hostnames in {config.path}."
@@ -203,6 +225,13 @@ def _senders(config: Config) -> str:
     if config.signing.wildcard:
         names.append('every domain that Postfix hosts ([signing."*"])')
     return ", ".join(names)
+
+
+def _report_required(config: Config, postfix: Postfix) -> None:
+    if domains := config.outbound.rollout.required:
+        override = config.outbound.override_relayhost
+        for conflict in required.conflicts(domains, PostfixSnapshot(postfix), override):
+            print(f"\nWarning: {conflict}.")
 
 
 def _report_keys(made: list[KeyFile]) -> None:
@@ -247,6 +276,9 @@ def _start_daemons(config: Config) -> None:
         for daemon in systemd.DAEMONS:
             (systemd.start if daemon in needed else systemd.stop)(daemon)
         print(f"\nRunning: {', '.join(map(systemd.unit, needed))}.")
+    elif switch.manages(config):
+        switch.switch_on(config)
+        print(f"\nRunning: {', '.join(switch.needed_programs(config))}.")
     else:
         print("\nKeep these running under your service manager:\n")
         for daemon in needed:

@@ -66,13 +66,15 @@ def _receivers(subject: Subject) -> Iterator[Finding]:
         if not each.fault:
             continue
         fate = "waits, and goes by SMTP after some hours" if routed[domain] else "goes by SMTP"
+        if required := domain in config.outbound.rollout.required:
+            fate = "waits, and bounces in the end"
         ours = None  # the cause is taken for this host's unless another receiver shows otherwise
         if each.port not in open_ports:
             ours = f"allow outgoing connections to port {each.port}"
         elif each.clocks_apart and all(other.fault for other in tried.values()):
             ours = "set this host's clock by NTP"
-        theirs = "tell its postmaster; outbound.never keeps a domain on SMTP"
-        report = error if ours and routed[domain] else warning
+        theirs = "tell its postmaster" + ("" if required else "; outbound.never keeps it on SMTP")
+        report = error if required or (ours and routed[domain]) else warning
         mend = f"{ours}, or else {theirs}" if ours else theirs
         findings.append(report(f"mail to {domain} {fate}: {each.fault}", mend))
     yield from condensed(findings, "'postfix-idmx status' lists the mail that waits")
@@ -90,7 +92,7 @@ def _in_use(config: Config) -> tuple[dict[Domain, bool], dict[Domain, Advertisem
             pins = store.read_pins(connection, now)
     routes.sort(key=lambda route: (route.valid_until < now, -route.used_at))
     routed = {route.domain: route.valid_until > now for route in routes}
-    routed |= {domain: rollout.sends(domain) for domain in rollout.only if domain not in routed}
+    routed |= {domain: rollout.sends(domain) for domain in rollout.named if domain not in routed}
     chosen = [domain for domain in routed if not rollout.exclusion(domain)][:_MOST]
     return {d: routed[d] for d in chosen}, {pin.domain: pin.advertisement for pin in pins}
 
@@ -100,7 +102,7 @@ def _try_all(
 ) -> dict[Domain, _Tried]:
     config, snapshot = subject.config, PostfixSnapshot(subject.postfix)
     rulings = rule_on(domains, snapshot, config.outbound.override_relayhost)
-    https = Https(config.outbound.ca_file, snapshot.source_addresses)
+    https = Https(config.outbound.ca_file)
 
     async def ask(domain: Domain) -> _Tried | None:
         found = (await look_up(domain)).advertisement
@@ -118,7 +120,7 @@ def _try_all(
             rulings[domain],
             config,
             lambda peer: snapshot.is_own_address(peer.address),
-        )
+        ).leaving_by(snapshot.egress())
         tried = await asyncio.gather(*(_try(https, peer) for peer in decision.peers))
         return min(tried, key=lambda each: (bool(each.fault), not each.connected), default=None)
 
@@ -130,7 +132,8 @@ async def _try(https: Https, peer: Peer) -> _Tried:
     try:
         response = await https.request(peer, "GET", CAPABILITIES_PATH, _TIMEOUT)
     except NoResponse as failure:
-        return _Tried(peer.port, False, str(failure))
+        # Under a TLS policy of Postfix's, such mail goes by SMTP at once.
+        return _Tried(peer.port, failure.untrusted and bool(peer.authorities), str(failure))
     if (offset := abs(response.clock_offset(time.time()))) > MAX_CLOCK_OFFSET:
         return _Tried(peer.port, True, f"its clock and ours are {offset:.0f} seconds apart", True)
     with contextlib.suppress(ValueError):

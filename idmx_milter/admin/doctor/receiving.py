@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from idmx_milter.admin import accounts, systemd
+from idmx_milter.admin import accounts
 from idmx_milter.admin.certificate import NoCertificate, is_borrowed, is_current, trusted_pair
 from idmx_milter.admin.doctor.finding import (
     RUN_SETUP,
@@ -21,6 +21,7 @@ from idmx_milter.admin.doctor.finding import (
     warning,
 )
 from idmx_milter.admin.doctor.state import unopened_remedy
+from idmx_milter.admin.doctor.system import start_remedy
 from idmx_milter.admin.trials.bridge import listen_obstacle
 from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.admission import RATIONED_FROM
@@ -72,7 +73,7 @@ def _silence(subject: Subject) -> Iterator[Finding]:
                 f"the bridge cannot start: {obstacle}", f"change inbound.listen, then {RUN_SETUP}"
             )
         else:
-            start = systemd.start_command(subject.config, "bridge")
+            start = start_remedy(subject.config, "bridge")
             yield error(f"nothing answers on {listen}: {failure.strerror or failure}", start)
 
 

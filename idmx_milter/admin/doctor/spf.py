@@ -24,7 +24,8 @@ from idmx_milter.net.addresses import address_records, is_internal, source_towar
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.net.spf import spf_result
 from idmx_milter.postfix.routing.rulings import general_ruling
-from idmx_milter.postfix.routing.sender_routes import keeps_off_idmx, routes_of
+from idmx_milter.postfix.routing.sender_routes import SmtpRoute, routes_of
+from idmx_milter.postfix.settings.egress import Egress
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain
 
@@ -68,11 +69,9 @@ def _spf(subject: Subject) -> Iterator[Finding]:
     if not (domains := Senders(config, snapshot).usable):
         return
     # Where SMTP leaves from this host too, it fares no better.
-    routes = routes_of([f"doctor@{domain}" for domain in domains], snapshot)
+    routes = _routes(domains, snapshot)
     all_relayed = bool(general_ruling(snapshot, False))
-    relayed = {
-        d for d in domains if all_relayed or keeps_off_idmx(routes[f"doctor@{d}"], snapshot, False)
-    }
+    relayed = {d for d in domains if all_relayed or _is_relay(routes[d], snapshot)}
     survey = _survey(domains, snapshot)
     if not survey.addresses:
         mend = "make sure that SPF allows it; proxy_interfaces or myhostname would tell it"
@@ -120,10 +119,23 @@ def override_advice(subject: Subject, snapshot: PostfixSnapshot) -> str:
     )
 
 
+def _routes(domains: Sequence[Domain], snapshot: PostfixSnapshot) -> dict[Domain, SmtpRoute]:
+    found = routes_of([f"doctor@{domain}" for domain in domains], snapshot)
+    return {domain: found[f"doctor@{domain}"] for domain in domains}
+
+
+def _is_relay(route: SmtpRoute, snapshot: PostfixSnapshot) -> bool:
+    service = snapshot.settings.service(route.transport)
+    return bool(route.next_hop) or not service or service.command != "smtp"
+
+
 def _survey(domains: Sequence[Domain], snapshot: PostfixSnapshot) -> _Survey:
-    addresses = _public_addresses(snapshot)
+    routes = _routes(domains, snapshot)
+    transports = dict.fromkeys(route.transport for route in routes.values())
+    sources = {name: _public_addresses(snapshot.egress(name), snapshot) for name in transports}
 
     async def ask(domain: Domain) -> list[_Objection]:
+        addresses = sources[routes[domain].transport]
         records, _ = await resolver.query_txt(domain)
         policies = [words for r in records if (words := r.lower().split())[:1] == [b"v=spf1"]]
         if policies in ([], [[b"v=spf1", b"-all"]]):  # the latter sends no mail at all
@@ -139,20 +151,17 @@ def _survey(domains: Sequence[Domain], snapshot: PostfixSnapshot) -> _Survey:
 
     answers = dict(zip(domains, ask_all(ask, domains), strict=True))
     return _Survey(
-        addresses,
+        list(dict.fromkeys(address for each in sources.values() for address in each)),
         [each for found in answers.values() if isinstance(found, list) for each in found],
         [domain for domain, found in answers.items() if isinstance(found, DnsError)],
     )
 
 
-def _public_addresses(snapshot: PostfixSnapshot) -> list[str]:
-    """One for each IP version that Postfix sends by, the preferred first."""
-    smtp = snapshot.smtp
-    versions = {"ipv4": [4], "ipv6": [6]}.get(smtp["inet_protocols"].lower(), [4, 6])
-    versions.sort(reverse=smtp["smtp_address_preference"].lower() == "ipv6")
+def _public_addresses(egress: Egress, snapshot: PostfixSnapshot) -> list[str]:
+    """One for each IP version that it sends by, the preferred first."""
     found = []
-    for version in versions:
-        bound = _of_version(snapshot.source_addresses, version)
+    for version in egress.versions:
+        bound = _of_version(egress.sources, version)
         source = bound[0] if bound else source_towards(_ANYWHERE[version])
         if source and not is_internal(ipaddress.ip_address(source)):
             found.append(source)

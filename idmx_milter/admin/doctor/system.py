@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from idmx_milter.admin import accounts, layout, systemd
+from idmx_milter.admin.container import switch
 from idmx_milter.admin.doctor.finding import (
     RUN_SETUP,
     Finding,
@@ -18,6 +19,7 @@ from idmx_milter.admin.doctor.finding import (
     or_ok,
 )
 from idmx_milter.admin.suitability import version_fault, version_of
+from idmx_milter.config.model import Config
 from idmx_milter.postfix.settings import names
 
 # Each socket, its daemon, what to say to it and how its answer starts.
@@ -71,6 +73,12 @@ def _reads_configuration(account: str, subject: Subject) -> Iterator[Finding]:
         yield error(f"the user {account} cannot read {path}", f"chmod a+r {path}")
 
 
+def start_remedy(config: Config, daemon: str) -> str:
+    if switch.manages(config):
+        return "postfix-idmx container restart"
+    return systemd.start_command(config, daemon)
+
+
 def sockets(subject: Subject) -> list[Finding]:
     faults = as_account(subject.settings["mail_owner"], _socket_faults, subject)
     return or_ok(faults, "Postfix reaches the milter, the transport and the policy daemon")
@@ -78,7 +86,7 @@ def sockets(subject: Subject) -> list[Finding]:
 
 def _socket_faults(subject: Subject) -> Iterator[Finding]:
     for path, daemon, question, expected in _SOCKETS:
-        start = systemd.start_command(subject.config, daemon)
+        start = start_remedy(subject.config, daemon)
         with socket.socket(socket.AF_UNIX) as link:
             link.settimeout(3)
             try:

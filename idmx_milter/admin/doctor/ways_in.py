@@ -101,6 +101,8 @@ class _PortJudge:
         settings = self._settings
         if not self._outbound.direct:
             return Verdict(_QUEUED, ", because outbound.direct is off")
+        if self._snapshot.is_paced:
+            return Verdict(_QUEUED, ", because only the queue keeps your rate delay")
         smtpd = _smtpd_behind(listener, settings) or listener
         if not settings.seen_by(smtpd)["smtpd_proxy_filter"]:
             return self._at(smtpd, port_of(listener))

@@ -47,6 +47,29 @@ def test_it_checks_spf_before_it_advises_to_pass_the_relay(host, change, record,
     assert (f"add ip4:{host.address} to that record" in printed) != advised
 
 
+def test_spf_is_checked_for_the_address_of_the_senders_own_transport(lab, host, change):
+    own = lab.new_address()
+    change.postfix(
+        host,
+        f"relay/unix/smtp_bind_address={own}",
+        sender_dependent_default_transport_maps="inline:{@a.test=relay}",
+    )
+    change.config(host, outbound={"override_relayhost": True})
+    change.dns("a.test", "TXT", '"v=spf1 mx -all"')
+    assert f"gives 'fail' for {own}, by IDMX as by SMTP" in said(host, "spf")
+
+
+def test_a_required_domain_that_postfix_routes_elsewhere(host, change):
+    change.config(host, outbound={"require": ["partner.test"]})
+    change.postfix(host, relay_domains="partner.test")
+    assert "error: outbound.require names partner.test, but" in said(host, "routing")
+
+
+def test_a_rate_delay_rules_direct_delivery_out(host, change):
+    change.postfix(host, smtp_destination_rate_delay="1s")
+    assert "directly" not in said(host, "direct")
+
+
 def test_behind_nat_spf_is_checked_for_the_public_address(host, change):
     add_address("10.1.2.3")
     change.postfix(host, smtp_bind_address="10.1.2.3", smtp_helo_name="nameless.test")

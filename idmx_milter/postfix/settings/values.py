@@ -86,7 +86,10 @@ def port_of(service: Service) -> int | None:
     if service.fields[1] != "inet":
         return None
     port = service.name.rpartition(":")[2]
+    if port.isdecimal():
+        return int(port)
     try:
-        return int(port) if port.isdecimal() else socket.getservbyname(port, "tcp")
+        # Not getservbyname(), which can give one thread the answer for another.
+        return int(socket.getaddrinfo(None, port, type=socket.SOCK_STREAM)[0][4][1])
     except OSError:
         return None

@@ -45,13 +45,14 @@ class PortTrial:
 
 def try_ports(snapshot: PostfixSnapshot) -> dict[str, PortTrial]:
     """By the names in master.cf."""
-    listeners = [
-        service
+    # The ports are found before the threads start: getservbyname(3) is not safe in them.
+    listeners = {
+        service: port
         for service in snapshot.settings.services
-        if service.command in ("smtpd", "postscreen") and port_of(service)
-    ]
+        if service.command in ("smtpd", "postscreen") and (port := port_of(service))
+    }
     with ThreadPoolExecutor(len(listeners) or 1) as threads:
-        trials = threads.map(lambda listener: _try_port(listener, snapshot), listeners)
+        trials = threads.map(lambda each: _try_port(each, listeners[each], snapshot), listeners)
         return {listener.name: trial for listener, trial in zip(listeners, trials, strict=True)}
 
 
@@ -75,7 +76,7 @@ def apply_and_prove(postfix: Postfix, plan: editor.Plan, wanted: Files) -> Reloa
     return outcome
 
 
-def _try_port(listener: Service, snapshot: PostfixSnapshot) -> PortTrial:
+def _try_port(listener: Service, port: int, snapshot: PostfixSnapshot) -> PortTrial:
     seen = snapshot.settings.seen_by(listener)
     wait = seen["postscreen_greet_wait"]
     if listener.command == "postscreen" and seconds(wait, "s") > _TIMEOUT / 2:
@@ -86,7 +87,7 @@ def _try_port(listener: Service, snapshot: PostfixSnapshot) -> PortTrial:
     failure = "it has no address"
     for source, address in ways:
         try:
-            link = socket.create_connection((address, port_of(listener)), 3, (source, 0))
+            link = socket.create_connection((address, port), 3, (source, 0))
         except OSError as error:
             failure = str(error.strerror or error)
             continue

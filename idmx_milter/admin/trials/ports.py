@@ -45,7 +45,6 @@ class PortTrial:
 
 def try_ports(snapshot: PostfixSnapshot) -> dict[str, PortTrial]:
     """By the names in master.cf."""
-    # The ports are found before the threads start: getservbyname(3) is not safe in them.
     listeners = {
         service: port
         for service in snapshot.settings.services

@@ -90,9 +90,14 @@ def read_copy(mail, written):
         key=posted[0].id if posted else None,
         arrival=_hop(received[0]),
         digest=hashlib.sha256(mail.body).digest(),
-        requeues=tuple(_hop(field) for field in received[:-1] if "(Postfix, from userid" in field),
+        requeues=tuple(_hop(field) for field in received[:-1] if _is_of_requeue(field)),
         departure=_hop(received[1]) if path == SMTP and len(received) > 1 else None,
     )
+
+
+def _is_of_requeue(field):
+    """For a field above the oldest. After a requeue the milter's may stand in place of pickup's."""
+    return "(Postfix, from userid" in field or "(postfix-idmx)" in field
 
 
 def _hop(field):

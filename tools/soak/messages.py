@@ -47,6 +47,7 @@ class Message:
     pause: float = 0  # seconds before DATA, in the first try
     copies_old_mail: bool = False
     twin: "Message | None" = None  # sent straight after it, with the same content
+    is_twin: bool = False
     # Filled in as it is sent:
     attempts: list[Attempt] = field(default_factory=list)
     refused: bool = False
@@ -90,7 +91,7 @@ def plan_messages(seed, count, time_scale=1):
         messages.append(first := plan(len(messages), pick(_KINDS)))
         if first.kind == RESENT and len(messages) < count:
             messages.append(twin := plan(len(messages), RESENT))
-            first.twin, twin.by_sendmail = twin, first.by_sendmail
+            first.twin, twin.is_twin, twin.by_sendmail = twin, True, first.by_sendmail
             if chance.random() < 0.5:
                 twin.recipients = first.recipients
     return messages

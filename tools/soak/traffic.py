@@ -25,8 +25,7 @@ class Traffic:
 
     def send(self, messages, rate):
         """At the rate on average, so that faults meet flowing mail."""
-        twins = {message.twin.number for message in messages if message.twin}
-        firsts = [m for m in messages if m.number not in twins and not m.answers]
+        firsts = [message for message in messages if not message.is_twin]
         pausing = []
 
         def take_turns(share):

@@ -22,8 +22,8 @@ MORE_MEMORY = 12 << 20  # SQLite's caches fill, and the allocator keeps some
 _SMTP_REASON = re.compile(r"\bmx\.\w+\.test\[|Name service error|Host or domain name not found")
 _TRACEBACK = re.compile(r"Traceback .*\n +(.*)\n(?: .*\n)*(.*)")
 _KEPT_FILE = re.compile(
-    r"(counts|unsigned|rehearsal)\.json|\w+\.lock|.+\._idmxkey\..+"
-    r"|.*\.(sqlite|db|lmdb)(\.damaged|\.replaced)?(-wal|-shm)?"
+    r"(counts|unsigned|rehearsal|senders|served)\.json|\w+\.lock|.+\._idmxkey\..+"
+    r"|.*\.(sqlite|db)(\.damaged|\.replaced)?(-wal|-shm)?"
 )
 
 

@@ -83,8 +83,9 @@ class Witnesses:
 
     def unheard(self, message, copy):
         """The fault that kept a request's result from the sending Postfix."""
-        stop = self.fault_near([faults.SENDING_POSTFIX], *_queueing(message, copy))
-        return self.answer_lost(message, copy) or stop
+        queueing = _queueing(message, copy)
+        stop = self.fault_near([faults.SENDING_POSTFIX], *queueing)
+        return self.answer_lost(message, copy) or stop or self.ledger_lost(*queueing)
 
     def ledger_lost(self, since, until):
         for fault in self.faults:
@@ -134,9 +135,8 @@ def _forgotten_request(message, recipient, first, second, witnesses):
     earlier, later = sorted((first, second), key=lambda copy: (copy.arrival.at, not copy.key))
     if not (earlier.key and (why := _not_replayed(message, recipient, earlier, later, witnesses))):
         return None
-    queueing = _queueing(message, earlier)
-    in_doubt = witnesses.unheard(message, earlier) or witnesses.ledger_lost(*queueing)
-    fault = in_doubt and witnesses.ledger_lost(queueing[0], later.arrival.at)
+    in_doubt = witnesses.unheard(message, earlier)
+    fault = in_doubt and witnesses.ledger_lost(earlier.arrival.at, later.arrival.at)
     return LEDGER_LOST, f"posted as {earlier.key}, then as {later.key or later.path}: {why}", fault
 
 
@@ -188,6 +188,10 @@ def _suspect(message, recipient, first, second, witnesses):
         posted, relayed = (first, second) if first.key else (second, first)
         if relayed.handovers:
             return _posted_too(message, recipient, posted, relayed, witnesses)
+        if relayed.arrival.at <= posted.arrival.at and (
+            stop := near(_POSTFIX, *_queueing(message, relayed))
+        ):
+            return POSTFIX_ALONE, f"Postfix sent {relayed.departure.id}, and retried it", stop
         return _not_routed(message, posted, relayed, witnesses)
     if bool(first.handovers) != bool(second.handovers):  # the domain has since lost its route
         handover = (first.handovers or second.handovers)[0]

@@ -69,6 +69,7 @@ ALL_FAULTS = (
         (HANDED, later(HANDED, handovers=(Hop("F2", 110),)), faults.MILTER, UNRECORDED),
         (RELAYED, later(RELAYED), faults.SENDING_POSTFIX, POSTFIX_ALONE),
         (BOUNCED, replace(BOUNCED, handovers=(Hop("F2", 110),)), faults.MILTER, UNRECORDED),
+        (RELAYED, later(POSTED), faults.RECEIVING_POSTFIX, POSTFIX_ALONE),
         (BOUNCED, BOUNCED, faults.SENDING_POSTFIX, POSTFIX_ALONE),
         (POSTED, POSTED, faults.RECEIVING_POSTFIX, POSTFIX_ALONE),
         (POSTED, later(HANDED), faults.LOST_ANSWERS, UNKNOWN_OUTCOME),

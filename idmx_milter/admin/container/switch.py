@@ -54,6 +54,7 @@ def requeue_fallback(postfix: Postfix) -> None:
     """Mail that has fallen back names a service of ours. Requeued, it takes Postfix's own route."""
     # A message under delivery would be doubled, and one on hold released.
     queues = ("deferred",) if postfix.is_running() else ("deferred", "incoming", "active")
-    if waiting := list(queue.bound_for(postfix, names.FALLBACK_TRANSPORT)):
+    waiting = {message.queue_id for message in queue.list_queue(postfix) if message.queue in queues}
+    if waiting := waiting.intersection(queue.bound_for(postfix, names.FALLBACK_TRANSPORT)):
         postfix.run("postsuper", "-r", "-", *queues, lines=waiting)
         print(f"Requeued the mail that had fallen back to SMTP: {len(waiting)} message(s).")

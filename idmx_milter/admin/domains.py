@@ -1,15 +1,21 @@
 """The domains that a configuration signs and receives for, as far as they can be named."""
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from idmx_milter.admin.publication import ask_all
 from idmx_milter.config.model import Config, Inbound
+from idmx_milter.net import resolver
+from idmx_milter.net.exchangers import Exchangers, Standing, Survey
+from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.unsigned import unsigned_domains
 from idmx_milter.postfix.routing import hosting
 from idmx_milter.postfix.routing.hosting import DomainListing
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain, parents
+from idmx_milter.protocol.key_record import KeyId
 
 _NAMED = 3
 
@@ -31,9 +37,7 @@ def signing_domains(config: Config) -> SigningDomains:
     named = list(config.signing)
     if not config.signing.wildcard:
         return SigningDomains(named, [], False)
-    snapshot = PostfixSnapshot(Postfix(config.postfix_dir))
-    seen = [row.domain for row in unsigned_domains(config.outbound_dir)]
-    found = _with_guesses(snapshot, hosting.list_hosted(snapshot), seen)
+    found = own_domains(config, PostfixSnapshot(Postfix(config.postfix_dir)))
     hosted = [domain for domain in found.domains if domain not in config.signing.named]
     return SigningDomains(named, hosted, True, found.unlistable)
 
@@ -42,7 +46,7 @@ def keyless_advice(config: Config, snapshot: PostfixSnapshot) -> str | None:
     """Names hosted domains without a key. `setup` makes none: they may be left out by choice."""
     if config.signing.wildcard:
         return None
-    hosted = hosted_domains(snapshot).domains
+    hosted = own_domains(config, snapshot).domains
     if not (keyless := [domain for domain in hosted if domain not in config.signing]):
         return None
     return (
@@ -56,30 +60,52 @@ def name_some(domains: Sequence[Domain]) -> str:
     return ", ".join(domains[:_NAMED]) + more
 
 
-def hosted_domains(snapshot: PostfixSnapshot) -> DomainListing:
-    return _with_guesses(snapshot, hosting.list_hosted(snapshot), [])
-
-
 def receiving_domains(inbound: Inbound, snapshot: PostfixSnapshot) -> DomainListing:
     return (
         DomainListing(sorted(inbound.domains), []) if inbound.domains else hosted_domains(snapshot)
     )
 
 
-def relayed_domains(inbound: Inbound, snapshot: PostfixSnapshot) -> list[Domain]:
-    """The bridge takes their mail too. Whether they announce this host is for their owners."""
-    return [] if inbound.domains else hosting.list_hosted(snapshot, ["relay_domains"]).domains
-
-
-def _with_guesses(
-    snapshot: PostfixSnapshot, listing: DomainListing, seen: list[Domain]
-) -> DomainListing:
+def hosted_domains(snapshot: PostfixSnapshot, seen: Sequence[Domain] = ()) -> DomainListing:
     """A table that cannot be listed can still be asked for the likely names."""
-    settings = snapshot.settings
+    settings, listing = snapshot.settings, hosting.list_hosted(snapshot)
     likely = [settings.origin, settings["mydomain"], *parents(settings["myhostname"]), *seen]
     guesses = hosting.public_domains(likely)
     confirmed = hosting.hosted(snapshot, guesses) if listing.unlistable else set()
     domains = [*(domain for domain in guesses if domain in confirmed), *listing.domains]
     # Nobody writes to or from the bare host name, unless that is myorigin.
     host = {settings["myhostname"].lower()} - {settings.origin.lower()}
-    return DomainListing([d for d in dict.fromkeys(domains) if d not in host], listing.unlistable)
+    return replace(listing, domains=[d for d in dict.fromkeys(domains) if d not in host])
+
+
+def own_domains(config: Config, snapshot: PostfixSnapshot) -> DomainListing:
+    """Of relay_domains, only those whose first MX this host is, or that it sends for."""
+    seen = [row.domain for row in unsigned_domains(config.outbound_dir)]
+    listing, shared = hosted_domains(snapshot, seen), config.signing.wildcard
+    survey, unsure = _survey(config, snapshot), list(listing.relayed.difference(seen))
+
+    async def is_foreign(domain: Domain) -> bool:
+        for key in shared.keys if shared else ():
+            if (await resolver.query_txt(str(KeyId(key.key_id.selector, domain))))[0]:
+                return False
+        with contextlib.suppress(DnsError):
+            return (await survey.ask(domain, implicit=True)).standing is not Standing.FIRST
+        return True
+
+    # A key that DNS may hold must not be forgotten, or its rotation would seem finished.
+    answers = zip(unsure, ask_all(is_foreign, unsure), strict=True)
+    foreign = {domain for domain, answer in answers if answer is True}
+    return replace(listing, domains=[d for d in listing.domains if d not in foreign])
+
+
+def exchangers_of(
+    listing: DomainListing, config: Config, snapshot: PostfixSnapshot
+) -> dict[Domain, Exchangers | DnsError]:
+    survey = _survey(config, snapshot)
+    answers = ask_all(lambda domain: survey.ask(domain, domain in listing.relayed), listing.domains)
+    return dict(zip(listing.domains, answers, strict=True))
+
+
+def _survey(config: Config, snapshot: PostfixSnapshot) -> Survey:
+    served = config.inbound.hostnames if config.inbound else ()
+    return Survey([snapshot.settings["myhostname"], *served], snapshot.is_own_address)

@@ -1,14 +1,14 @@
 """Mail exchangers of our domains that `mynetworks` trusts, though they pass outside mail on."""
 
 import ipaddress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tomlkit
 
-from idmx_milter.admin.domains import hosted_domains, signing_domains
-from idmx_milter.admin.exchangers import Exchangers, Standing, exchangers_of
+from idmx_milter.admin.domains import exchangers_of, own_domains
 from idmx_milter.config.model import Config
 from idmx_milter.config.table import setting_name
+from idmx_milter.net.exchangers import Exchangers, Standing
 from idmx_milter.postfix.settings.networks import Networks
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain
@@ -22,8 +22,9 @@ class Gateways:
 
 
 def find_gateways(config: Config, snapshot: PostfixSnapshot) -> Gateways:
-    domains = list(dict.fromkeys([*signing_domains(config).all, *hosted_domains(snapshot).domains]))
-    answers = exchangers_of(domains, config, snapshot)
+    listing = own_domains(config, snapshot)
+    domains = list(dict.fromkeys([*config.signing, *listing.domains]))
+    answers = exchangers_of(replace(listing, domains=domains), config, snapshot)
     found = {domain: each for domain, each in answers.items() if isinstance(each, Exchangers)}
     settings = snapshot.settings
     lists = {tuple(settings.seen_by(service).items("mynetworks")) for service in settings.services}

@@ -9,12 +9,12 @@ import dns.rdata
 
 from idmx_milter.admin.domains import (
     SigningDomains,
+    exchangers_of,
     receiving_domains,
-    relayed_domains,
     signing_domains,
 )
-from idmx_milter.admin.exchangers import Exchangers, Standing, exchangers_of
 from idmx_milter.config.model import WILDCARD, Config, Inbound, KeyFile
+from idmx_milter.net.exchangers import Exchangers, Standing
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.outbound.keys import Keyring
 from idmx_milter.postfix.settings.instance import Postfix
@@ -59,15 +59,12 @@ def service_data(inbound: Inbound, domain: Domain, priority: int = 1) -> str:
 
 def service_records(config: Config, inbound: Inbound) -> Iterator[str]:
     snapshot = PostfixSnapshot(Postfix(config.postfix_dir))
-    listing, relayed = receiving_domains(inbound, snapshot), relayed_domains(inbound, snapshot)
+    listing = receiving_domains(inbound, snapshot)
     examples: dict[str, str] = {}
-    listed = set(listing.domains)
     declined = False
-    for domain, found in exchangers_of([*listing.domains, *relayed], config, snapshot).items():
+    for domain, found in exchangers_of(listing, config, snapshot).items():
         standing = found.standing if isinstance(found, Exchangers) else None
-        if standing is Standing.HOST_NAME or (
-            domain not in listed and standing is not Standing.BACKUP
-        ):
+        if standing is Standing.HOST_NAME:
             continue
         if isinstance(found, DnsError):
             yield f"; Only if this host is the first MX of {domain}, for which DNS gave no answer:"

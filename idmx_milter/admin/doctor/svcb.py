@@ -16,13 +16,13 @@ from idmx_milter.admin.doctor.finding import (
     ok,
     warning,
 )
-from idmx_milter.admin.domains import receiving_domains, relayed_domains
-from idmx_milter.admin.exchangers import Exchangers, Standing, exchangers_of
+from idmx_milter.admin.domains import exchangers_of, receiving_domains
 from idmx_milter.admin.publication import ask_all
 from idmx_milter.admin.records import service_data
 from idmx_milter.config.model import Inbound
 from idmx_milter.discovery.endpoint import Endpoint
 from idmx_milter.discovery.svcb import Lookup, look_up
+from idmx_milter.net.exchangers import Exchangers, Standing
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain
@@ -40,7 +40,6 @@ def svcb(subject: Subject) -> Iterator[Finding]:
     assert inbound
     snapshot = PostfixSnapshot(subject.postfix)
     listing = receiving_domains(inbound, snapshot)
-    relayed = [d for d in relayed_domains(inbound, snapshot) if d not in listing.domains]
 
     async def ask(domain: Domain) -> _Published:
         found = await look_up(domain)
@@ -48,17 +47,16 @@ def svcb(subject: Subject) -> Iterator[Finding]:
         ours = [e for e in served if str(e).removesuffix(":443") in inbound.hostnames]
         return _Published(domain, found, ours)
 
-    answers = ask_all(ask, listing.domains)
-    findings = [_unanswered(answer) for answer in answers if isinstance(answer, DnsError)]
-    published = [answer for answer in answers if isinstance(answer, _Published)]
-    published += [a for a in ask_all(ask, relayed) if isinstance(a, _Published) and a.ours]
-    exchangers = exchangers_of([each.domain for each in published], config, snapshot)
-    for each in published:
-        found = exchangers[each.domain]
-        finding = (
-            _unanswered(found) if isinstance(found, DnsError) else _judge(inbound, each, found)
-        )
-        findings += filter(None, [finding])
+    answers, findings = ask_all(ask, listing.domains), []
+    exchangers = exchangers_of(listing, config, snapshot).items()
+    for each, (domain, found) in zip(answers, exchangers, strict=True):
+        if isinstance(each, DnsError) or isinstance(found, DnsError):
+            report = warning if domain in listing.relayed else error  # it may be somebody else's
+            failure = each if isinstance(each, DnsError) else found
+            mend = "check the resolver and the name servers"
+            findings.append(report(f"DNS gave no answer: {failure}", mend))
+        elif finding := _judge(inbound, each, found):
+            findings.append(finding)
     sound = [finding for finding in findings if finding.level is Level.OK]
     if sound[1:]:
         yield ok(f"the SVCB records of {len(sound)} of {len(findings)} domains lead to this host")
@@ -68,15 +66,11 @@ def svcb(subject: Subject) -> Iterator[Finding]:
     yield from condensed(faults, f"{RUN_SETUP}, which prints every record")
     if listing.unlistable:
         yield note("Postfix has tables of domains that cannot be listed, so not all are checked")
-    leading_here = [each for each in published if each.ours]
+    leading_here = [each for each in answers if isinstance(each, _Published) and each.ours]
     yield from condensed(_against_mta_sts(subject, leading_here), "do the same for each")
     host, _, port = inbound.hostnames[0].partition(":")
     in_use = list(dict.fromkeys(endpoint for each in leading_here for endpoint in each.ours))
     yield from endpoint_findings(config, in_use or [Endpoint(host, int(port or 443))])
-
-
-def _unanswered(failure: DnsError) -> Finding:
-    return error(f"DNS gave no answer: {failure}", "check the resolver and the name servers")
 
 
 def _judge(inbound: Inbound, found: _Published, exchangers: Exchangers) -> Finding | None:

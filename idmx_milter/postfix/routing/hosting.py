@@ -1,15 +1,14 @@
-"""The domains that Postfix hosts: those whose mailboxes or aliases are here."""
+"""The domains that Postfix hosts: those with mailboxes or aliases here, and those it relays to."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from idmx_milter.postfix.settings.instance import PostfixError
-from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
+from idmx_milter.postfix.settings.snapshot import DOMAIN_LISTS, PostfixSnapshot
 from idmx_milter.postfix.settings.syntax import is_table, table_type, with_files_read, without_proxy
 from idmx_milter.protocol.domain import Domain, spellings, typed_domain
 
-HOSTING_LISTS = ("mydestination", "virtual_alias_domains", "virtual_mailbox_domains")
 _LISTABLE_TYPES = ("btree", "cdb", "dbm", "hash", "inline", "lmdb", "sdbm", "texthash")
 _PRIVATE_SUFFIXES = ("localhost", "localdomain", "local")
 
@@ -18,12 +17,13 @@ _PRIVATE_SUFFIXES = ("localhost", "localdomain", "local")
 class DomainListing:
     domains: list[Domain]  # only those that can have records in the public DNS
     unlistable: list[str]  # tables that may hold more
+    relayed: frozenset[Domain] = frozenset()  # only in relay_domains, so perhaps somebody else's
 
 
 def hosted(snapshot: PostfixSnapshot, domains: Collection[Domain]) -> set[Domain]:
     """Blocks, for one postmap on each table. Raises PostfixError and OSError."""
     found: set[Domain] = set()
-    for name in HOSTING_LISTS:
+    for name in DOMAIN_LISTS:
         undecided = {key: d for d in domains if d not in found for key in spellings(d)}
         # As in Postfix, the first entry that matches decides.
         for entry, includes in _entries(snapshot.routing.items(name)):
@@ -37,12 +37,13 @@ def hosted(snapshot: PostfixSnapshot, domains: Collection[Domain]) -> set[Domain
     return found
 
 
-def list_hosted(snapshot: PostfixSnapshot, lists: Sequence[str] = HOSTING_LISTS) -> DomainListing:
+def list_hosted(snapshot: PostfixSnapshot) -> DomainListing:
     """Blocks. Raises OSError."""
-    names: list[str] = []
+    own: list[str] = []
+    relayed: list[str] = []
     unlistable = []
-    for parameter in lists:
-        excluded = set()
+    for parameter in DOMAIN_LISTS:
+        names, excluded = relayed if parameter == "relay_domains" else own, set()
         for entry, includes in _entries(snapshot.routing.items(parameter)):
             keys = _domain_keys(snapshot, entry) if is_table(entry) else [entry]
             if not includes:
@@ -51,7 +52,9 @@ def list_hosted(snapshot: PostfixSnapshot, lists: Sequence[str] = HOSTING_LISTS)
                 unlistable.append(entry)
             else:
                 names += [key for key in keys if key.lower() not in excluded]
-    return DomainListing(public_domains(names), list(dict.fromkeys(unlistable)))
+    only_relayed = frozenset(public_domains(relayed)).difference(public_domains(own))
+    tables = list(dict.fromkeys(unlistable))
+    return DomainListing(public_domains(own + relayed), tables, only_relayed)
 
 
 def public_domains(names: Sequence[str]) -> list[Domain]:

@@ -41,6 +41,7 @@ def scene(lab):
             "relay_domains = relayed.test\n"
         )
     host.postconf("-F", "*/*/chroot=n")  # SQLite opens its file again
+    host.lab.dns.set("relayed.test", "MX", "10 elsewhere.test.", f"20 {host.hostname}.")
     host.configure(signing=None)
     host.cli("setup")
     host.config = tomllib.loads(host.config_file.read_text())
@@ -94,12 +95,27 @@ def test_a_hosted_domain_is_signed_for_users_and_never_for_strangers(scene, doma
     assert scene.only_copy(forged).fields("X-IDMX-Outside") == ["forwardable"]
 
 
-@pytest.mark.parametrize("domain", ["foreign.test", "excluded.test", "relayed.test", "sub.a.test"])
+@pytest.mark.parametrize("domain", ["foreign.test", "excluded.test", "sub.a.test"])
 def test_a_domain_that_is_not_hosted_is_not_signed_although_it_publishes_the_key(scene, domain):
     publish_alias(scene, domain)
     assert signer_for(scene, domain) is None
     assert domain not in unsigned(scene)
     assert scene.host.cli("key", "show", domain, check=False).returncode == 1
+
+
+def test_a_backup_mx_signs_only_its_own_mail_and_only_with_a_published_key(scene):
+    def listed():
+        return "relayed.test" in [k["domain"] for k in scene.host.cli_json("key", "show")["keys"]]
+
+    assert not listed()
+    assert signer_for(scene, "relayed.test") is None
+    assert listed()  # it sends for the domain
+    publish_alias(scene, "relayed.test")
+    wait_for(lambda: signer_for(scene, "relayed.test") == "relayed.test")
+    wait_for(lambda: "relayed.test" not in unsigned(scene))
+    assert listed()
+    forged = scene.host.send("out@aliased.test", sender="ceo@relayed.test", source=OUTSIDE)
+    assert signer(scene, forged) is None
 
 
 def test_a_domain_in_the_database_needs_only_its_record(scene):

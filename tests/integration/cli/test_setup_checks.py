@@ -1,6 +1,7 @@
 """What `setup` looks at before it changes anything, and what it proves afterwards."""
 
 import os
+import re
 import shutil
 import socket
 import tomllib
@@ -128,6 +129,27 @@ def test_records_follow_this_hosts_place_among_the_mx(lab):
     assert "_idmx.mx.first.test" not in alone and "_idmx.gated.test" not in alone
     lab.dns.set("_idmx.backup.test", "SVCB", "1 gateway.test.", "2 idmx.first.test.")
     assert "leads here first" not in said()
+
+
+def test_a_relayed_domain_gets_a_key_and_a_record_where_its_mail_comes_here_first(lab):
+    relayed = "front.test, lists.front.test, second.test, web.test, lame.servfail.test"
+    config = {"inbound": {"domains": None}}
+    main = {"relay_domains": relayed}
+    host = lab.host("relay.test", receives=True, main=main, config=config, start=False)
+    lab.new_address("web.test")
+    lab.dns.set("front.test", "MX", f"10 {host.hostname}.", publish=False)
+    lab.dns.set("lists.front.test", "A", host.address, publish=False)
+    lab.dns.set("second.test", "MX", "10 web.test.", f"20 {host.hostname}.")
+    inbound = host.config["inbound"]
+    host.configure(inbound=None)
+    keys = re.findall(r"(?m)^s1\._idmxkey\.(\S+)\. IN", host.cli("setup").stdout)
+    assert keys == ["relay.test", "front.test", "lists.front.test"]
+    host.configure(inbound=inbound)
+    printed = host.cli("setup").stdout
+    records = dict(re.findall(r"(?m)^_idmx\.(\S+)\. IN SVCB (\d)", printed))
+    assert [records.get(name) for name in relayed.split(", ")[:4]] == ["1", "1", "2", None]
+    said = host.cli("doctor", check=False).stdout
+    assert "no SVCB record at _idmx.front.test" in said and "_idmx.web.test" not in said
 
 
 def test_a_gateway_in_mynetworks_becomes_a_stranger(lab):

@@ -98,7 +98,7 @@ def _queue_access(subject: Subject) -> Iterator[Finding]:
     except PostfixError as failure:
         yield warning(
             f"IDMX retries follow Postfix's schedule, which is slower: {failure}",
-            f"allow {_user()} in authorized_flush_users",
+            f"{RUN_SETUP}, which adds {accounts.SENDER} to authorized_flush_users",
         )
 
 

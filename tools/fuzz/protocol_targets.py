@@ -14,6 +14,7 @@ from idmx_milter.protocol.key_record import KeyId, KeyRecordError, format_record
 from idmx_milter.protocol.mailbox import Mailbox, unquote
 from idmx_milter.protocol.outcome import Kind, read_answer
 from idmx_milter.protocol.response import LONGEST_WAIT, Response
+from idmx_milter.protocol.results import parse_results
 from idmx_milter.protocol.signature import Content, SignatureError, Signer, read_claim
 from tools.fuzz.harness import one_line, pieces, target
 
@@ -178,7 +179,17 @@ def answer(data):
                 entry.get("recipient") for entry in entries if entry.get("status") == "accepted"
             ]
             assert status == 200 and any("bob" in str(to).replace("\\", "") for to in accepted)
-        assert status == 503 or outcome.kind not in (Kind.UNREACHABLE, Kind.NOT_IDMX)
+        assert outcome.kind is not Kind.NOT_IDMX
+        if outcome.kind is Kind.UNREACHABLE:  # which leads to SMTP
+            assert status == 503 or (status == 200 and not _is_result_list(content))
+
+
+def _is_result_list(content):
+    try:
+        parse_results(content)
+    except ValueError:
+        return False
+    return True
 
 
 @target(b'max-age="60", public\n' + Capabilities(1, 2, 3, ("v1", "v2"), "mailto:a@b").encode())

@@ -26,10 +26,6 @@ def upgrade(path: Path, dry_run: bool) -> None:
             defaults = parse_config("", path)
             remove_leftovers(defaults, Postfix(defaults.postfix_dir))
         raise
-    renew(config, dry_run)
-
-
-def renew(config: Config, dry_run: bool) -> None:
     postfix = Postfix(config.postfix_dir)
     try:
         if (postfix.config_dir / editor.RECORD_FILE).exists():

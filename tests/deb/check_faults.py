@@ -18,7 +18,7 @@ WIPES = {
     "itself": f"rm -rf {STATE}",
     "itself, made anew": f"rm -rf {STATE}; mkdir {STATE}",
 }
-STAND_IN = "systemctl is-active postfix-idmx-stand-in"
+STAND_INS = "systemctl list-units --no-legend 'postfix-idmx-stand-in@*'"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -76,12 +76,14 @@ def test_restarts_of_the_policy_daemon_leave_no_gap(machine, peer):
     restarts.result()
     assert machine.unit("policy", "MainPID") not in (before, "0")
     assert {mail.by_idmx for tag in tags for mail in peer.wait_for_mail(tag)} == {True}
-    wait_for(lambda: machine.sh(STAND_IN, check=False) == "inactive\n", "the stand-in to end")
+    wait_for(lambda: not machine.sh(STAND_INS), "the stand-ins to end")
+    sandbox = "systemctl show -p Type -p Restart -p ProtectSystem postfix-idmx-stand-in@once"
+    assert set(machine.sh(sandbox).split()) == {"Type=notify", "Restart=no", "ProtectSystem=strict"}
 
 
 def test_nothing_stands_in_for_a_policy_daemon_that_is_stopped(machine, peer):
     machine.sh("systemctl stop postfix-idmx-policy")
-    assert machine.sh(STAND_IN, check=False) == "inactive\n"
+    assert machine.sh(STAND_INS) == ""
     assert_smtp_flows(machine, peer)
     machine.sh("systemctl start postfix-idmx-policy")
 
@@ -89,7 +91,7 @@ def test_nothing_stands_in_for_a_policy_daemon_that_is_stopped(machine, peer):
 @pytest.mark.parametrize("daemon", ["policy", "milter"])
 def test_a_frozen_daemon_ends_itself_and_is_replaced(machine, daemon):
     frozen = machine.unit(daemon, "MainPID")
-    machine.sh(f"kill -STOP {frozen}")
+    machine.sh(f"systemctl kill --kill-who=main --signal=STOP postfix-idmx-{daemon}")
     machine.wait_for_mail(machine.send("alice@example.org", by="stranger"))
     wait_for(lambda: machine.unit(daemon, "MainPID") not in (frozen, "0"), "a new daemon")
 

@@ -89,7 +89,7 @@ def test_each_daemon_has_only_its_own_files(machine, daemon, user, readable):
 
 
 def test_systemd_finds_the_units_sound(machine):
-    for unit in (f"postfix-idmx-{daemon}.service" for daemon in (*DAEMONS, "stand-in")):
+    for unit in (f"postfix-idmx-{daemon}.service" for daemon in (*DAEMONS, "stand-in@once")):
         assert machine.sh(f"systemd-analyze verify --man=no {unit}") == ""
         print(machine.sh(f"systemd-analyze security --threshold=20 {unit}").splitlines()[-1])
 

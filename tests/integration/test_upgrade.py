@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from idmx_milter.postfix.settings import files
 from tests.lab import OUTSIDE, answers, wait_for
 from tests.lab.namespace import run
 from tests.lab.process import Daemon
 from tests.lab.scene import Peers
 
 CHECKOUT = Path(__file__).parents[2]
+EXAMPLES = CHECKOUT / "postfix-examples" / "common"
 RELEASED = "a4cc29f"
 OLD_FILES = ("state/routes.lmdb", "queue/idmx/restart.lmdb", "queue/idmx/policy")
 
@@ -135,7 +137,7 @@ def test_a_host_wired_by_hand(lab, peers, released):
     upgrade = Upgrade(lab, peers, released, "hand")
     host = upgrade.host
     (host.config_dir / "idmx-setup.json").unlink()
-    example = (CHECKOUT / "postfix-examples/common/sending.master.cf").read_text()
+    example = (EXAMPLES / "sending.master.cf").read_text()
     with upgrade.mail_flowing():
         with (host.config_dir / "master.cf").open("a") as master:
             master.write(example[example.index("\nidmx-rewrite ") :])
@@ -148,6 +150,9 @@ def test_a_host_wired_by_hand(lab, peers, released):
         assert all((host.directory / file).exists() for file in OLD_FILES)
         host.send(f"bob@{host.domain}", sender=f"x@{upgrade.domain}", source=OUTSIDE)
 
-        host.postconf("-X", "rbl_reply_maps", "service_throttle_time")
-        host.cli("setup")  # in place of merging the examples
+        host.postconf(**files.parameters((EXAMPLES / "sending.main.cf").read_text()))
+        host.postconf("-X", "rbl_reply_maps", "service_throttle_time", "idmx_domains")
+        host.postconf("-X", "idmx_rewrites", "idmx_partial_rewrites")
+        host.begin_reload()
+        host.cli("setup", "--rewire")
     upgrade.assert_complete()

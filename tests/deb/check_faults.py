@@ -30,7 +30,7 @@ def installed(machine, peer):
 def idmx_comes_back_and_nothing_was_refused(installed, machine, peer):
     yield
     wait_for_idmx(machine, peer)
-    assert "reject:" not in machine.log()
+    assert machine.refusals() == []
 
 
 def assert_smtp_flows(machine, peer):

@@ -40,7 +40,7 @@ def test_setup_sends_over_idmx_but_signs_nothing_from_an_older_session(machine, 
         session_from_before.sendmail("alice@example.org", "forward@example.org", forged)
         [mail] = peer.wait_for_mail(tag)
         assert not mail.by_idmx
-        assert "X-IDMX-Outside" not in mail.raw.decode()  # so the session kept it unsigned
+        wait_for(lambda: "before Postfix marked" in machine.log(), "the reason")
     wait_for(lambda: arrival(machine, peer, "carol@b.test") == "IDMX", "signing to start")
     follow(machine, "Publish the key")
     assert machine.unit("bridge", "ActiveState") == "inactive"
@@ -179,7 +179,8 @@ def test_an_upgrade_restarts_the_daemons_and_keeps_everything(lab, machine, peer
         sed -i 's/^Version: .*/&.1/' next/DEBIAN/control
         dpkg-deb -Znone --build next .
     """)
-    assert "Unpacking postfix-idmx" in follow(machine, "Upgrade")
+    # Without the page's `doctor`, which would report that the only receiver is down.
+    assert "Unpacking postfix-idmx" in machine.sh("apt install ./postfix-idmx_*.deb")
     assert kept() == before
     for daemon, old in zip(DAEMONS, processes, strict=True):
         assert machine.unit(daemon, "MainPID") not in (old, "0")

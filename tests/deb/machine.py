@@ -135,6 +135,10 @@ class Machine:
     def log(self):
         return self.sh("journalctl --facility=mail")
 
+    def refusals(self):
+        """Of the tests' mail. `doctor` provokes some of its own."""
+        return re.findall(r".*reject:.*from=<(?:alice|bob)@.*", self.log())
+
     def send(self, to, by="submit"):
         tag = new_tag()
         message = compose("alice@example.org", tag)

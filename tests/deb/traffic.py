@@ -1,6 +1,5 @@
 """Mail in both directions while something happens to the machine."""
 
-import re
 import smtplib
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -60,7 +59,7 @@ class Traffic:
 
     def assert_none_was_refused(self):
         """Not even for the moment."""
-        refusals = self.refusals + re.findall(".*reject:.*", self._machine.log())
+        refusals = self.refusals + self._machine.refusals()
         assert not refusals, refusals
 
     def assert_each_arrived_once(self):

@@ -57,7 +57,7 @@ class Container:
         self._roots = lab.ca.certificate
         lab.on_exit(self._remove)
 
-    def replace(self, image, without=()):
+    def replace(self, image, *command, without=()):
         self._remove()
         mounts = [f"{self.volumes[name]}:{VOLUMES[name]}" for name in VOLUMES.keys() - set(without)]
         mounts.append(f"{self._roots}:/etc/ssl/certs/ca-certificates.crt:ro")
@@ -66,6 +66,7 @@ class Container:
             *(f"--network=ns:{self._network}", f"--dns={GATEWAY}", "--hostname=mail.example.org"),
             *(f"--volume={mount}" for mount in mounts),
             image,
+            *command,
         )
         self.wait_for_starts(1)
 

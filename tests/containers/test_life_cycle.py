@@ -193,6 +193,14 @@ def test_a_missing_state_volume_stops_no_mail_and_is_named(server, peer):
     assert both_ways(server, peer) == ["IDMX", "IDMX"]
 
 
+def test_it_works_with_postfix_as_process_1_and_no_syslog(server, peer):
+    server.replace(LAYERED, "sh", "/opt/stack/start", "/dev/stdout")
+    assert server.sh("cat /proc/1/comm") == "master\n"
+    server.sh("postfix-idmx container restart")
+    wait_for(lambda: len(re.findall(r"milter.\d+.: started", server.log())) == 2, "both lines")
+    assert both_ways(server, peer) == ["IDMX", "IDMX"]
+
+
 def test_undo_lasts_and_leaves_no_mail_that_needs_us(lab, server, peer, outside):
     fallback_mail(lab, server, "undo.test")
     server.sh("postfix-idmx setup --undo")

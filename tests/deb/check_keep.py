@@ -100,7 +100,9 @@ def test_it_holds_back_from_a_program_that_undoes_each_of_its_edits(machine):
         return "something keeps rewriting its files" in machine.log()
 
     wait_for(held_back, "the warning", 300)
-    this_boot = machine.sh("journalctl -b -u idmx-keep")
+    this_boot = machine.sh("journalctl -u idmx-keep.path -u idmx-keep.service").rpartition(
+        "Started idmx-keep.path"
+    )[2]
     assert this_boot.count("wired again") == 10
 
 

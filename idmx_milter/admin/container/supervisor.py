@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import http.client
+import os
 import socket
 import subprocess
 import time
@@ -13,11 +14,11 @@ from typing import Any
 
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.sockets import listening_process
-from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.errors import OperatorError
 
 CONFIGURATION = Path("/opt/postfix-idmx/supervisord.conf")
 PROGRAMS = ("milter", "policy", "certificate", "bridge")  # in the order to start them
+_CONTAINER_LOG = Path("/proc/1/fd/1")
 _CONTROL = "/run/postfix-idmx.sock"
 _LOGIN = ("Authorization", f"Basic {base64.b64encode(b'idmx:idmx').decode()}")  # no secret
 _SOCKETS = {
@@ -54,7 +55,10 @@ def restart(program: str, queue_directory: Path) -> bool:
     *others, spare = sorted(_processes(program), key=lambda process: process.state in _AT_REST)
     _stop(spare)
     earlier = serving(program, queue_directory)
-    _call("startProcess", spare.name, False)
+    try:
+        _call("startProcess", spare.name, False)
+    except xmlrpc.client.Fault as fault:
+        raise OperatorError(f"supervisord cannot start it: {fault.faultString}") from None
     deadline = time.monotonic() + _START_TIME
     while serving(program, queue_directory) in (None, earlier):
         failed = any(p.name == spare.name and not p.pid for p in _processes(program))
@@ -95,10 +99,21 @@ def _processes(program: str) -> list[_Process]:
 
 
 def _launch() -> None:
-    """It listens before it leaves the foreground."""
-    command = ["supervisord", "--configuration", str(CONFIGURATION)]
-    if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-        raise OperatorError(f"supervisord did not start: {sanitize(done.stderr)}")
+    """It keeps the container's log open: once Postfix is process 1, nobody can open that."""
+    log = _CONTAINER_LOG if os.access(_CONTAINER_LOG, os.W_OK) else Path(os.devnull)
+    with log.open("ab") as output:
+        supervisord = subprocess.Popen(
+            ["supervisord", "--configuration", CONFIGURATION],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    deadline = time.monotonic() + _START_TIME
+    while not _processes(PROGRAMS[0]):
+        if supervisord.poll() is not None or time.monotonic() > deadline:
+            raise OperatorError("supervisord did not start; the container's log tells why")
+        time.sleep(0.1)
 
 
 def _call(method: str, *arguments: object) -> Any:

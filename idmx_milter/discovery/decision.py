@@ -1,4 +1,18 @@
-"""Whether a domain's mail may go over IDMX, given its record and Postfix's rules. No I/O."""
+"""Whether a domain's mail may go over IDMX, given its record and Postfix's rules. No I/O.
+
+The first reason against it that holds is given:
+
+1. Its mail comes here.
+2. Postfix has another route for it, is paused, or cannot be asked (`routing/rulings.py`).
+3. It has neither a record nor a pin.
+4. No endpoint meets Postfix's TLS policy.
+5. Its endpoint is this host, or has no address that we may connect to.
+6. Our copies of Postfix's SMTP client are out of date.
+7. Its endpoint needs an IP version that Postfix does not use (`Decision.leaving_by`).
+
+`Discovery` adds two that depend on time and on our own settings: the endpoint has failed for a
+whole fallback window, or the rollout leaves the domain out.
+"""
 
 import enum
 from collections.abc import Callable, Sequence

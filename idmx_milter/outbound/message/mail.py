@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from itertools import takewhile
 
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.identity import Identity, identify, identify_at_milter
@@ -112,8 +113,10 @@ class Mail:
         """
         head, identity, own = self.content.head, self.identity, self.own_received()
         if own and self.queued:
-            postfixs = next(filter(is_received, self.content.fields()), None)
-            head = head.replace(postfixs + b"\r\n", b"", 1) if postfixs else head
+            received = list(filter(is_received, self.content.fields()))
+            requeues = len(list(takewhile(lambda hop: hop.requeued, self.trace.hops)))
+            for postfixs in received[: 1 + requeues]:
+                head = head.replace(postfixs + b"\r\n", b"", 1)
             head = b"Received:%s\r\n" % own + head.replace(
                 b"%s:%s\r\n" % (POSTED_AS.encode(), own), b"", 1
             )

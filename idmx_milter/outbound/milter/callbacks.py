@@ -111,7 +111,7 @@ class Milter:
                 return future.result(timeout)
         except concurrent.futures.TimeoutError:
             future.cancel()
-            raise TimeoutError(f"no result in {timeout} s") from None
+            raise TimeoutError(f"no result in {timeout:.1f} s") from None
 
     def _connect(self, context: Context, _name: str, _family: int, address: object) -> int:
         client, port = address[:2] if isinstance(address, tuple) else ("", -1)
@@ -184,15 +184,20 @@ class Milter:
         submission, connection.submission = connection.submission, None
         if submission is None or not self.accepting:
             return int(milter.ACCEPT)
-        delivering = self._direct.deliver(submission, submission.patience - _SLACK)
-        result = self._wait(connection, delivering, submission.patience)
+        deadline = time.monotonic() + submission.patience - _SLACK
+        try:
+            delivering = self._direct.deliver(submission, deadline)
+            result = self._wait(connection, delivering, submission.patience)
+        except TimeoutError:  # its requests go on
+            _note_request(context, submission)
+            raise
         if result is None:
             return int(milter.ACCEPT)
         try:
             for path in dict.fromkeys(path.written for path in result.delivered):
                 context.delrcpt(path)
-            if result.leaves_a_request and (received := result.mail.own_received()):
-                context.addheader(POSTED_AS, received.decode().replace("\r\n", "\n"))
+            if result.leaves_a_request:
+                _note_request(context, submission)
             if refusal := result.refusal:
                 context.setreply("550", refusal.dsn, sanitize(refusal.text, 470).replace("%", "%%"))
         except milter.error:
@@ -210,6 +215,12 @@ class Milter:
     def _abort(self, context: Context) -> int:
         _let_go(context)
         return int(milter.CONTINUE)
+
+
+def _note_request(context: Context, submission: Submission) -> None:
+    """So that the transport can make the same request again, even without the ledger."""
+    if submission.posted_as:
+        context.addheader(POSTED_AS, submission.posted_as.decode().replace("\r\n", "\n"))
 
 
 def _negotiate(context: Context, offered: list[int]) -> int:

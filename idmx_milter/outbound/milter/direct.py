@@ -62,8 +62,8 @@ class DirectDelivery:
         self._pacing = pacing
         self._served_since = served_since
 
-    async def deliver(self, submission: Submission, patience: float) -> DirectResult | None:
-        deadline, content = time.monotonic() + patience, submission.content
+    async def deliver(self, submission: Submission, deadline: float) -> DirectResult | None:
+        content = submission.content
         assert content
         postfix = await self._watcher.current()
         sender = Address.parse(submission.sender.bare) if submission.sender.bare else None
@@ -75,6 +75,9 @@ class DirectDelivery:
         if not chosen or content.head_too_long:  # the transport could not recognise it
             return None
         mail = Mail.read(sender, content, postfix, submission_id=submission.queue_id, queued=False)
+        submission.posted_as = mail.own_received()
+        if time.monotonic() >= deadline:  # the milter's thread may have left without seeing that
+            return None
         by_domain: dict[Domain, list[Address]] = defaultdict(list)
         for mailbox in chosen:
             by_domain[mailbox.domain].append(Address(mailbox.written, mailbox))

@@ -53,6 +53,7 @@ class Submission:
     patience: float = 0  # the seconds for which it may yet wait for us
     targets: list[Target] = field(default_factory=list)
     content: MessageContent | None = None
+    posted_as: bytes | None = None  # our Received field, once a request may have it
 
     def received_field(self, hostname: str, told: Disclosure) -> bytes:
         """In place of Postfix's own, which no milter sees."""

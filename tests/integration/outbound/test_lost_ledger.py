@@ -14,7 +14,8 @@ def sender(lab):
 
 
 def lose_the_ledger(sender):
-    sender.milter.kill()
+    if sender.milter.running:
+        sender.milter.kill()
     for path in (sender.state_dir / "outbound").glob("ledger.sqlite*"):
         path.unlink()
     sender.milter.start()
@@ -36,6 +37,21 @@ def test_each_way_out_is_repeated(sender, routed, mx):
     assert len(receiver.posts) == before + len(tags)
     assert [user for user, tag in tags.items() if not one_request(receiver.posts_of(tag))] == []
     assert not mx.mail()
+
+
+def test_a_direct_request_is_repeated_after_postsuper_r_too(sender, routed):
+    sender.configure(outbound={"direct": "auto"})
+    receiver = routed(hang_up)
+    sender.send(to := f"bob@{receiver.domain}")
+    assert b"(postfix-idmx)" in receiver.posts[0].message
+    queue_id = sender.wait_for_deferral(to, "no answer")["queue_id"]
+    sender.milter.kill()
+    sender.requeue(queue_id)
+    sender.wait_for_deferral(to, "connect to")
+    receiver.answers = [accept]
+    lose_the_ledger(sender)
+    sender.drain()
+    assert one_request(receiver.posts)
 
 
 def test_it_finds_its_way_back_through_earlier_deferrals(sender, routed):

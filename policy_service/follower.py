@@ -10,9 +10,11 @@ from pathlib import Path
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Config
 from idmx_milter.outbound.delivery import schema
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import TtlCache
-from idmx_milter.runtime.database import open_read_only
+from idmx_milter.runtime.database import open_unattended
 from idmx_milter.runtime.errors import OperatorError
 from policy_service.table import Table
 
@@ -51,12 +53,17 @@ class Follower:
                 if gone_for >= outbound.schedule.fallback_window:
                     self._table.hold_only([])
             elif gone_for >= outbound.milter_grace or not self.is_ready.is_set():
-                self._table.hold_only(await asyncio.to_thread(_committed, self._config.current))
+                await self._hold_committed()
                 if self.is_ready.is_set():
                     log.warning("the milter is not running, so new mail goes by SMTP")
                 is_holding = True
                 self.is_ready.set()
             await asyncio.sleep(_RECONNECT)
+
+    async def _hold_committed(self) -> None:
+        committed = await asyncio.to_thread(_committed, self._config.current)
+        rewritten = bool(committed) and await asyncio.to_thread(_rewrites, self._config.current)
+        self._table.hold_only(committed, whole_domains=rewritten)
 
     async def _follow(self) -> bool:
         """Returns when the milter has gone, and says whether it was there."""
@@ -84,11 +91,21 @@ async def _read_line(reader: asyncio.StreamReader) -> str:
 
 
 def _committed(config: Config) -> list[tuple[Domain, str]]:
+    path = schema.ledger_path(config)
     try:
-        if (ledger := open_read_only(schema.ledger_path(config), schema.MIGRATIONS)) is None:
+        if not path.exists():
             return []
-        with contextlib.closing(ledger):
+        with contextlib.closing(open_unattended(path)) as ledger:
             return list(schema.committed(ledger))
-    except (sqlite3.Error, OSError, OperatorError, ValueError) as error:
+    except (sqlite3.Error, OSError, ValueError) as error:
         log.warning("the ledger cannot be read: %s", error)
         return []
+
+
+def _rewrites(config: Config) -> bool:
+    """Whether the ledger may name a recipient otherwise than the queue manager does."""
+    try:
+        settings = Postfix(config.postfix_dir).settings()
+    except OperatorError:
+        return True
+    return bool(settings.seen_by(settings.service(names.TRANSPORT))["lmtp_generic_maps"])

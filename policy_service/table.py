@@ -17,11 +17,13 @@ class Table:
     def follow_milter(self, domains: set[Domain]) -> None:
         self._domains, self._committed = domains, None
 
-    def hold_only(self, committed: Iterable[tuple[Domain, str]]) -> None:
+    def hold_only(
+        self, committed: Iterable[tuple[Domain, str]], whole_domains: bool = False
+    ) -> None:
         """Each recipient, with its domain, for whom SMTP could double a message."""
         pairs = list(committed)
         self._domains = {domain for domain, _ in pairs}
-        self._committed = {address.casefold() for _, address in pairs}
+        self._committed = None if whole_domains else {to.casefold() for _, to in pairs}
 
     def routes(self, domain: Domain, addresses: Collection[str]) -> bool:
         """`addresses` are those that Postfix asked about just before it came to their domain."""

@@ -40,6 +40,8 @@ def _record_rule(snapshot: PostfixSnapshot) -> None:
     watched = listening_process(settings.queue_directory / names.LMTP_SOCKET)
     if known and known.by_setup and (watched or known.edition == edition):
         return
+    if snapshot.header_checks_are_newer:
+        snapshot.postfix.reload()
     time.sleep(_RELOAD_TIME)
     begun = record.begin(snapshot, edition, keeps_received(snapshot), by_setup=True)
     if begun.sessions:

@@ -64,6 +64,7 @@ class Upkeep:
             await self._update(change, [now], [route.domain for route in ahead])
 
     async def watch_files(self) -> None:
+        self._parts.lanes.restore(self._parts.feed.domains)
         await self._database.watch()
         if self._generation != self._database.generation:
             await self._store([replace(route, refresh_at=0) for route in self._parts.routes.all()])

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.model import Network
 from idmx_milter.postfix.border import backlog, record
-from idmx_milter.postfix.border.gaps import Gap, find_gaps
+from idmx_milter.postfix.border.gaps import OLD_HEADER_CHECKS, Gap, find_gaps
 from idmx_milter.postfix.border.record import BorderRecord
 from idmx_milter.postfix.direct.header_checks import keeps_received
 from idmx_milter.postfix.settings.instance import PostfixError
@@ -45,7 +45,7 @@ class BorderWatch:
         self._looked_at, self._list_at = time.monotonic(), 0.0
         self._sight = sight = _see(watcher.snapshot, config.current.outbound.strangers)
         self._note(sight, None)
-        if not sight.gap and not self._valid_record():
+        if not (self._gap(sight) or self._valid_record()):
             self._store(_begin(sight))
         with contextlib.suppress(OSError):  # where 0.2.0 kept its record
             (config.current.outbound_dir / self._path.name).unlink()
@@ -53,12 +53,16 @@ class BorderWatch:
     async def current(self) -> Gap | BorderRecord | None:
         """None if the rule has only just come into force. Raises PostfixError."""
         sight = await self._look()
-        return sight.gap or self._valid_record()
+        return self._gap(sight) or self._valid_record()
+
+    def _gap(self, sight: _Sight) -> Gap | None:
+        needs_setup = sight.snapshot.header_checks_are_newer and not self._valid_record()
+        return sight.gap or (OLD_HEADER_CHECKS if needs_setup else None)
 
     async def watch(self) -> None:
         """One round of a chore."""
         sight = await self._look()
-        if sight.gap:
+        if self._gap(sight):
             return
         known, stamp = self._valid_record(), self._file_stamp
         if not known and time.monotonic() - sight.at < _TIME_TO_RELOAD:
@@ -122,7 +126,7 @@ class BorderWatch:
         gap, earlier_gap = sight.gap, earlier and earlier.gap
         if gap and gap != earlier_gap:
             log.warning("signing nothing, so all mail goes by SMTP: %s; %s", gap.cause, gap.remedy)
-        elif earlier_gap and not gap:
+        elif earlier_gap and not (gap or sight.snapshot.header_checks_are_newer):
             log.info("signing again: Postfix marks mail from outside")
         stalled = time.monotonic() - self._looked_at > _LONGEST_BLINK
         if stalled or (earlier and earlier.strangers != sight.strangers):

@@ -18,6 +18,7 @@ T = TypeVar("T")
 # Words in the reason for a delay. The second is what a failed lookup of a route leaves.
 AT_OUR_TRANSPORT = "[idmx/"
 LOOKUP_FAILED = "address resolver failure"
+_READ_AT_ONCE = 500
 _LISTING_TIMEOUT = 120
 _RETRIES_AT_ONCE = 3
 
@@ -63,13 +64,24 @@ def is_bound_for(postfix: Postfix, transport: str) -> bool:
 
 def bound_for(postfix: Postfix, transport: str) -> Iterator[str]:
     """The IDs of the messages that name `transport`, or a clone of it, as their content filter."""
-    for message in list(list_queue(postfix)):
-        try:
-            envelope = postfix.run("postcat", "-qe", message.queue_id)
-        except PostfixError:
-            continue  # it has just left
-        if f"\ncontent_filter: {transport}" in envelope:
-            yield message.queue_id
+    queue_ids = [message.queue_id for message in list_queue(postfix)]
+    for start in range(0, len(queue_ids), _READ_AT_ONCE):
+        yield from _bound_among(queue_ids[start : start + _READ_AT_ONCE], postfix, transport)
+
+
+def _bound_among(queue_ids: list[str], postfix: Postfix, transport: str) -> Iterator[str]:
+    """One postcat for many, halved until it is known which are meant or have just left."""
+    try:
+        if f"\ncontent_filter: {transport}" not in postfix.run("postcat", "-qe", *queue_ids):
+            return
+    except PostfixError:
+        if not queue_ids[1:]:
+            return
+    if half := len(queue_ids) // 2:
+        yield from _bound_among(queue_ids[:half], postfix, transport)
+        yield from _bound_among(queue_ids[half:], postfix, transport)
+    else:
+        yield queue_ids[0]
 
 
 class Postqueue:

@@ -45,7 +45,18 @@ def lost_services(config_dir: Path, settings: Settings) -> list[str]:
 def _route_faults(postfix: PostfixSnapshot) -> Iterator[str]:
     if not postfix.has_our_routes:
         yield "the queue manager does not ask for our routes"
+    else:
+        yield from _stale_resolver(postfix)
     yield from filter(None, (conflict_in(postfix), stale_copy_in(postfix)))
+
+
+def _stale_resolver(postfix: PostfixSnapshot) -> Iterator[str]:
+    for name in postfix.resolver.options if postfix.resolver else ():
+        copied = [
+            item for item in postfix.queue_routing.items(name) if not names.is_our_table(item)
+        ]
+        if postfix.routing.items(name) != copied[: len(postfix.routing.items(name))]:
+            yield f"{names.RESOLVER} lacks the rewrite service's {name}, so queued mail ignores it"
 
 
 def _lost_parameters(config_dir: Path) -> Iterator[str]:

@@ -55,6 +55,16 @@ def open_read_only(path: Path, migrations: Sequence[str]) -> sqlite3.Connection 
     return connection
 
 
+def open_unattended(path: Path) -> sqlite3.Connection:
+    """For a database that nobody has open. It writes nothing, so the disk may be full."""
+    has_log = Path(f"{path}-wal").exists()
+    options = "mode=ro&vfs=unix-none" if has_log else "immutable=1"
+    connection = sqlite3.connect(f"{path.as_uri()}?{options}", uri=True)
+    connection.execute("PRAGMA locking_mode=EXCLUSIVE")  # the log's index is then kept in memory
+    connection.row_factory = sqlite3.Row
+    return connection
+
+
 def _version(connection: sqlite3.Connection, path: Path, migrations: Sequence[str]) -> int:
     version: int = connection.execute("PRAGMA user_version").fetchone()[0]
     if version > len(migrations):

@@ -12,7 +12,7 @@ from idmx_milter.admin.doctor.finding import (
     note,
     warning,
 )
-from idmx_milter.postfix.border.gaps import find_gaps
+from idmx_milter.postfix.border.gaps import OLD_HEADER_CHECKS, find_gaps
 from idmx_milter.postfix.border.record import read_record, record_path
 from idmx_milter.postfix.border.sessions import open_sessions
 from idmx_milter.postfix.queue import can_list
@@ -29,9 +29,12 @@ def border(subject: Subject) -> Iterator[Finding]:
 def _border(subject: Subject) -> Iterator[Finding]:
     snapshot = PostfixSnapshot(subject.postfix)
     gaps = find_gaps(snapshot, subject.config.outbound.strangers)
+    record = read_record(record_path(snapshot.settings))
+    if not (gaps or record) and snapshot.header_checks_are_newer:
+        gaps = [OLD_HEADER_CHECKS]
     for gap in gaps:
         yield error(f"nothing is signed, so all mail goes by SMTP: {gap.cause}", gap.remedy)
-    if gaps or not (record := read_record(record_path(snapshot.settings))):
+    if gaps or not record:
         return  # the milter writes one as it starts
     if sessions := record.sessions & open_sessions(snapshot):
         yield warning(

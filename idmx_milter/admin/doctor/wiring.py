@@ -20,7 +20,7 @@ def wiring(subject: Subject) -> list[Finding]:
     expected = editor.settings_of(subject.postfix, plan.current, plan.wired)
     findings = list(_services(subject.settings, expected))
     if subject.config.signing:
-        findings += [*_routes(subject, expected), *_milters(subject.settings)]
+        findings += [*_routes(subject), *_milters(subject.settings)]
         findings += _transport_parameters(subject.settings, expected)
         findings += border(subject)
     elif plan.was_sending:
@@ -45,12 +45,9 @@ def _services(actual: Settings, expected: Settings) -> Iterator[Finding]:
             yield error(f"{wanted.name} has the wrong value for {', '.join(differing)}", RUN_SETUP)
 
 
-def _routes(subject: Subject, expected: Settings) -> Iterator[Finding]:
+def _routes(subject: Subject) -> Iterator[Finding]:
     if fault := routes_fault(subject.config, PostfixSnapshot(subject.postfix)):
         yield error(fault, RUN_SETUP)
-    verifying = "address_verify_transport_maps"
-    if subject.settings.items(verifying) != expected.items(verifying):
-        yield warning("address verification does not follow your transport_maps", RUN_SETUP)
 
 
 def _milters(settings: Settings) -> Iterator[Finding]:

@@ -17,6 +17,9 @@ from idmx_milter.runtime.errors import OperatorError
 _HOOK = f"${names.ROUTES_HOOK}"
 _RESOLVER_OPTION = "rewrite_service_name"
 _TRANSPORT_MAPS = reference_to("transport_maps")
+# Address probes pass the queue manager too. Where we have a route, this answers "no change" first.
+_PROBES = "address_verify_transport_maps"
+_NO_ROUTE = f"${{{names.ROUTES_HOOK}?{{pipemap:{{unionmap:{{{_HOOK}}},{names.NO_CHANGE}}}}}}}"
 # They stand beside the table's name, so that it is never opened without its backup.
 _TABLE_OPTIONS = {
     "idmx_policy_memcache": f"unix:{names.POLICY_SOCKET}",
@@ -31,10 +34,11 @@ _IN_USE = "".join(f"${{{name}?}}" for name in _TABLE_OPTIONS)
 def parameters(main: Mapping[str, str]) -> dict[str, str]:
     own_maps = main.get("transport_maps", "")
     changes = {names.ROUTES_HOOK: "", "transport_maps": appended(own_maps, _HOOK)}
-    # Address probes pass the queue manager too, and must not take our routes.
-    for name, value in ({"address_verify_transport_maps": "$transport_maps"} | dict(main)).items():
-        if _TRANSPORT_MAPS.search(value) and name not in ("transport_maps", "proxy_read_maps"):
+    for name, value in main.items():
+        if _TRANSPORT_MAPS.search(value) and name not in (*changes, _PROBES, "proxy_read_maps"):
             changes[name] = _TRANSPORT_MAPS.sub(lambda _: own_maps, value).strip()
+    if _TRANSPORT_MAPS.search(for_probes := main.get(_PROBES, "$transport_maps")):
+        changes[_PROBES] = f"{_NO_ROUTE}, {for_probes}"
     return changes
 
 

@@ -20,6 +20,10 @@ class Gap:
     remedy: str = RUN_SETUP
 
 
+# For a rule that has no record yet. Only root can end the processes that have the old table.
+OLD_HEADER_CHECKS = Gap("Postfix may still run with header checks that remove the mark")
+
+
 def find_gaps(snapshot: PostfixSnapshot, strangers: Collection[Network]) -> list[Gap]:
     """Blocks, and raises PostfixError if a table cannot be asked."""
     return [*unguarded(snapshot.settings, strangers), *_lost_marks(snapshot)]
@@ -72,7 +76,7 @@ def _lost_marks(snapshot: PostfixSnapshot) -> Iterator[Gap]:
         if any(map(_removes_mark, snapshot.lookup(listed, marks.ALL).values())):
             yield Gap(
                 f"{parameter} would remove the field {marks.NAME}",
-                sanitize(f"put '/^{marks.NAME}:/ DUNNO' first in {listed[0]}"),
+                sanitize(f"put '/^{marks.NAME}:/ DUNNO' first in {listed[0]}, then {RUN_SETUP}"),
             )
 
 

@@ -2,9 +2,10 @@
 
 import enum
 import functools
+import re
 from collections.abc import Iterable
 
-from idmx_milter.postfix.direct.table_results import action_of, results_of
+from idmx_milter.postfix.direct.table_results import action_of, results_of, rules_of
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.syntax import Service, without_proxy
@@ -15,6 +16,8 @@ LOGGING = frozenset(["DUNNO", "OK", "INFO", "WARN"])
 SEEN = LOGGING | {"PASS", "REJECT", "DISCARD", "PREPEND", "IGNORE", "STRIP", "REPLACE"}
 _REMOVING = frozenset(["IGNORE", "STRIP"])
 _LEAVING = (SEEN | {"HOLD", "REDIRECT", "FILTER", "BCC"}) - _REMOVING - {"REPLACE"}
+# The letters that a pattern demands at the start of a field.
+_FIELD_NAME = re.compile(r"/\^(?:\\s\*)?([A-Za-z][\w:-]*)(?![?*{])")
 
 
 class Disclosure(enum.IntEnum):
@@ -33,7 +36,25 @@ def keeps_received(postfix: PostfixSnapshot) -> bool:
     settings = postfix.settings
     cleanups = (settings.seen_by(s) for s in settings.services if s.command == "cleanup")
     transport = settings.seen_by(settings.service(names.TRANSPORT))
-    return not (transport["lmtp_header_checks"] or any(c["header_checks"] for c in cleanups))
+    tables = {table for cleanup in cleanups for table in cleanup.items("header_checks")}
+    return all(map(spares_received, {*tables, *transport.items("lmtp_header_checks")}))
+
+
+def spares_received(table: str) -> bool:
+    """Whether each rule that can remove a field is plainly about a field of another name."""
+    rules = rules_of(table)
+    return rules is not None and all(
+        action_of(result) in _LEAVING or _is_about_another_field(pattern)
+        for pattern, result in rules
+    )
+
+
+def _is_about_another_field(pattern: str) -> bool:
+    start = _FIELD_NAME.match(pattern)
+    if not start or "|" in pattern:
+        return False
+    name = start[1].lower()
+    return not ("received:".startswith(name) or name.startswith("received:"))
 
 
 def cleanup_of(settings: Settings, service: Service) -> Settings:

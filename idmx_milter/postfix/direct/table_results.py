@@ -28,6 +28,15 @@ def results_of(table: str, postfix: Postfix) -> frozenset[str] | None:
         return None
 
 
+def rules_of(table: str) -> list[tuple[str, str]] | None:
+    """The patterns and results of a regexp or pcre table; None if they cannot be known. Blocks."""
+    kind, name = table_type(table), table.removeprefix("proxy:").partition(":")[2]
+    try:
+        return _rules(kind, name) if kind in ("regexp", "pcre") else None
+    except OSError:
+        return None
+
+
 def action_of(result: str) -> str:
     return re.split(r"[ \t]", result, maxsplit=1)[0].upper()
 
@@ -42,17 +51,16 @@ def files_of(table: str) -> list[Path]:
 @functools.lru_cache(256)
 def _results(table: str, postfix: Postfix, _stamps: Stamps) -> frozenset[str] | None:
     kind, name = table_type(table), table.partition(":")[2]
-    inline = [unbrace(item) for item in split_list(unbrace(name))] if name[:1] == "{" else []
+    inline = _inline_items(name)
     if kind == "static":
         return frozenset([unbrace(name)])
     if kind == "inline":
         return frozenset(item.partition("=")[2].strip() for item in inline)
     if kind == "pipemap" and inline:
         return results_of(inline[-1], postfix)
-    if kind in _RULES and inline:
-        return _of_rules(kind, inline)
-    if kind in _RULES and name.startswith("/"):
-        return _of_rules(kind, _logical_lines(Path(name).read_bytes().decode("latin-1")))
+    if kind in _RULES:
+        rules = _rules(kind, name)
+        return None if rules is None else frozenset(result for _, result in rules)
     if kind in (*_INDEXED, "texthash") and name.startswith("/"):
         listing = postfix.run("postmap", "-s", table).split("\n")
         return frozenset(line.partition("\t")[2] for line in listing if line)
@@ -65,11 +73,20 @@ def _logical_lines(text: str) -> list[str]:
     return re.sub(r"\n(?=[ \t\r\f\v])", "", "\n".join(kept)).split("\n") if text else []
 
 
-def _of_rules(kind: str, lines: list[str]) -> frozenset[str] | None:
-    results = set()
+def _inline_items(name: str) -> list[str]:
+    return [unbrace(item) for item in split_list(unbrace(name))] if name[:1] == "{" else []
+
+
+def _rules(kind: str, name: str) -> list[tuple[str, str]] | None:
+    if name.startswith("/"):
+        lines = _logical_lines(Path(name).read_bytes().decode("latin-1"))
+    elif not (lines := _inline_items(name)):
+        return None
+    rules = []
     for line in lines:
         if line and not _CONDITION.match(line):
             if not (rule := _RULES[kind].fullmatch(line)):
                 return None
-            results.add(rule.groups()[-1].strip())
-    return frozenset(results)
+            result = rule.groups()[-1]
+            rules.append((line.removesuffix(result).strip(), result.strip()))
+    return rules

@@ -18,11 +18,7 @@ from idmx_milter.postfix.settings.values import Settings
 
 REQUIRE_TLS_FIELD = "Require-TLS-ESMTP"
 _RUN_SETUP = "; run 'postfix-idmx setup'"
-_RESOLVER_TABLES = (
-    *DOMAIN_LISTS,
-    *SENDER_TABLES,
-    *("address_verify_transport_maps", "relocated_maps"),
-)
+_RESOLVER_TABLES = (*DOMAIN_LISTS, *SENDER_TABLES, "relocated_maps")
 _SERVICES = (
     names.TRANSPORT,
     names.FALLBACK_SMTPD,
@@ -87,6 +83,9 @@ def _harms(postfix: PostfixSnapshot) -> Iterator[str]:
     for name in _RESOLVER_TABLES:
         if is_our_table(settings[name]):
             yield f"{name} includes our routes, by way of $transport_maps{_RUN_SETUP}"
+    for_probes = next(filter(is_our_table, settings.items("address_verify_transport_maps")), None)
+    if for_probes and names.NO_CHANGE not in for_probes:
+        yield f"address probes would take our routes{_RUN_SETUP}"
 
 
 def _conflicts(postfix: PostfixSnapshot) -> Iterator[str]:

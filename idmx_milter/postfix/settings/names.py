@@ -29,6 +29,7 @@ MILTER_MAPS_HOOK = "idmx_milter_maps"
 HOOKS = (HEADER_CHECKS_HOOK, MILTER_MAPS_HOOK)
 ROUTES_HOOK = "idmx_routes"
 POLICY_TABLE = "memcache:idmx_policy"
+NO_CHANGE = "static::"  # as a transport table
 RESULTS_SECRET = "idmx_results_secret"
 
 _OUR_SERVICE = re.compile(r"idmx(-fallback|-cleanup|-(rewrite|smtp|in)(-.+)?)?")

@@ -46,12 +46,16 @@ class PostfixSnapshot:
         self.settings = settings = postfix.settings()
         resolver = settings.seen_by(settings.queue_manager)["rewrite_service_name"]
         copied = names.copied_resolver(resolver, settings["rewrite_service_name"])
-        self.routing = settings.seen_by(settings.service(copied))  # as it would be without us
+        self.resolver = settings.service(copied)
+        self.routing = settings.seen_by(self.resolver)  # as it would be without us
         self.queue_routing = settings.seen_by(settings.service(resolver))
         self.has_our_routes = any(map(is_our_table, self.queue_routing.items("transport_maps")))
         self.smtp = settings.seen_by(settings.smtp_service)
         checks = (settings.seen_by(s).items(name) for s in settings.services for name in _CHECKS)
         self._files += _files_of(table for tables in checks for table in tables)
+        settled, *tables = max(self._stamps), *self._stamp()[2:]
+        # No process of Postfix's notices that a regexp table has changed.
+        self.header_checks_are_newer = any(stamp > settled for stamp in tables)
         entries = [e for name in _WATCHED for e in self.routing.items(name) + self.smtp.items(name)]
         self._files += _files_of(entries)
         self._stamps += self._stamp()[len(self._stamps) :]

@@ -70,7 +70,7 @@ def test_later_edits_survive_setup_and_undo(host):
     host.cli("setup")
     assert host.postconf("-h", "smtpd_milters").endswith("inet:127.0.0.1:11332, $idmx_milter")
     assert host.postconf("-Ph", "idmx-in/unix/smtpd_helo_restrictions") == "permit"
-    assert "x.test" in host.postconf("-h", "address_verify_transport_maps")
+    assert "x.test" in host.postconf("-xh", "address_verify_transport_maps")
     host.cli("setup", "--undo")
     assert host.postconf("-h", "smtpd_milters") == "inet:127.0.0.1:8891, inet:127.0.0.1:11332"
     assert host.postconf("-h", "transport_maps").endswith("/transport, inline:{x.test=local:}")

@@ -40,7 +40,7 @@ def faults():
     """By the milter's metrics and the bridge's."""
     pages = (_DIRECT.open(f"http://127.0.0.1:{port}/metrics").read() for port in (9464, 9466))
     found = re.findall(r'idmx_wiring_fault\{part="(\w+)"\} (\d)', b"".join(pages).decode())
-    return {part for part, value in found if value == "1"} if len(found) == 6 else None
+    return {part for part, value in found if value == "1"} if len(found) == 7 else None
 
 
 def removals(host):

@@ -4,7 +4,7 @@ import smtplib
 
 import pytest
 
-from tests.lab import answers
+from tests.lab import OUTSIDE, answers
 from tests.lab.filters import REINJECTION, start_smtp_filter
 from tests.lab.scene import FALLBACK, LOCAL, MILTER, RELAY, TRANSPORT
 
@@ -192,6 +192,20 @@ def test_address_verification_asks_the_mx(lab, scene, host):
             host.send("nobody@strict.test")
         assert scene.way("bob@strict.test") == MILTER
     assert not strict.mail()
+
+
+def test_address_verification_follows_a_transport_table_that_is_added_later(lab, scene, host):
+    inner = lab.host("inner.test")
+    lab.dns.set("inner.test", "MX", f"10 {host.hostname}.")
+    table = host.table("inner", f"inner.test smtp:[{inner.address}]")
+    with scene.changed(
+        transport_maps=f"{table}, {host.postconf('-h', 'transport_maps')}",
+        relay_domains="inner.test",
+        smtpd_recipient_restrictions="reject_unverified_recipient",
+        address_verify_poll_delay="1s",
+        address_verify_poll_count=20,
+    ):
+        inner.wait_for_mail(host.send("bob@inner.test", sender="x@plain.test", source=OUTSIDE))
 
 
 @pytest.mark.parametrize(

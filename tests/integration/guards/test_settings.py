@@ -5,7 +5,7 @@ import smtplib
 import pytest
 
 from tests.lab import OUTSIDE, answers, wait_for
-from tests.lab.scene import MILTER, RELAY, SMTP
+from tests.lab.scene import FALLBACK, MILTER, RELAY, SMTP, TRANSPORT
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,29 @@ def test_relay_domains_from_transport_maps_opens_no_relay(lab, scene, host, doma
         wait_for(lambda: not host.routes(), "all routes to go")
         assert scene.way(f"bob@{scene.new_domain()}") == SMTP
         assert not host.routes()
+
+
+def test_a_mended_header_check_counts_only_once_setup_has_reloaded(scene, host, domain):
+    def way(**options):
+        return scene.ways(host.send("fwd@a.test", **options))[f"bob@{domain}"]
+
+    strip = host.table("strip", "/^X-/ IGNORE", "regexp")
+    with scene.changed(
+        header_checks=strip, virtual_alias_maps=f"inline:{{fwd@a.test=bob@{domain}}}"
+    ):
+        assert way(source=OUTSIDE) == FALLBACK  # and a cleanup has read the table
+        host.table("strip", "/^X-IDMX-Outside:/ DUNNO\n/^X-/ IGNORE", "regexp")
+        assert "may still run with header checks" in host.cli("doctor", check=False).stdout
+        assert way(source=OUTSIDE) == FALLBACK
+        host.cli("setup")
+        host.wait_for_border()
+        assert (way(), way(source=OUTSIDE)) == (TRANSPORT, FALLBACK)
+    host.wait_for_border()
+
+
+def test_an_option_that_the_queue_managers_resolver_lacks_is_logged(scene, host):
+    with scene.changed(overrides=["rewrite/unix/relocated_maps=inline:{x@a.test=y}"]):
+        host.wait_for_log("idmx-rewrite lacks the rewrite service's relocated_maps")
 
 
 def test_an_entry_that_changes_no_route_leaves_idmx_on(scene, host, domain):

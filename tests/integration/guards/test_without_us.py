@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.lab import OUTSIDE, answers, new_tag, wait_for
+from tests.lab.namespace import run
 from tests.lab.scene import LOCAL, MILTER, SMTP, TRANSPORT
 
 
@@ -104,6 +105,30 @@ def test_a_dead_milter_holds_only_mail_in_doubt_and_only_for_the_window(
         host.reload_postfix()
         host.tool("postqueue", "-f")
         scene.mx.wait_for_mail(doubtful)
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_mail_in_doubt_stays_routed_when_the_state_disk_is_read_only(scene, host, domain, end):
+    with scene.answering(answers.hang_up):
+        tag = host.send(f"bob@{domain}")
+        host.wait_for_deferral(f"bob@{domain}")
+        getattr(host.milter, end)()
+    host.policy.stop()
+    run("mount", "--bind", "-o", "ro", host.state_dir, host.state_dir)
+    try:
+        host.policy.start()
+        assert domain in host.routes()
+    finally:
+        run("umount", "--lazy", host.state_dir)
+    host.milter.start()
+    scene.drain()
+    assert not scene.mx.mail(tag)
+
+
+def test_a_link_that_is_deleted_is_made_again(scene, host, domain):
+    (lane := host.queue_dir / "idmx/to" / domain).unlink()
+    wait_for(lane.exists)
+    assert scene.way(f"bob@{domain}", by="sendmail") == TRANSPORT
 
 
 def test_a_frozen_milter_is_passed_over_and_ends_itself(scene, host):

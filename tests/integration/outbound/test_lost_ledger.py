@@ -10,7 +10,8 @@ from tests.lab.awkward import AWKWARD
 
 @pytest.fixture(scope="module")
 def sender(lab):
-    return lab.host("a.test", sends=True, config={"testing": {"first_retry": "1h"}})
+    main = {"header_checks": "regexp:{{/^User-Agent:/ IGNORE}}"}
+    return lab.host("a.test", sends=True, main=main, config={"testing": {"first_retry": "1h"}})
 
 
 def lose_the_ledger(sender):

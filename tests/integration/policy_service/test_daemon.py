@@ -88,7 +88,10 @@ def test_one_that_takes_over_leaves_no_lookup_without_its_route(lab, host):
     stand_in = Daemon(host.policy.command, host.directory / "stand-in.output")
     lab.on_exit(stand_in.stop)
     with (host.directory / "answers").open("w+") as found:
-        postmap = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=found, bufsize=0)
+        # Like Postfix's daemons, it must ignore SIGPIPE.
+        postmap = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=found, bufsize=0, restore_signals=False
+        )
         asked = 0
         for new, old in ((stand_in, host.policy), (host.policy, stand_in)):
             new.launch()

@@ -48,7 +48,7 @@ def test_only_the_queue_managers_resolver_names_our_table():
 
 def test_probes_and_lists_of_domains_do_not_see_our_routes():
     _, files = wired({"transport_maps": "hash:/t", "relay_domains": "x.test ${transport_maps}"})
-    assert files.main["address_verify_transport_maps"] == "hash:/t"
+    assert files.main["address_verify_transport_maps"].endswith("static::}}}, $transport_maps")
     assert files.main["relay_domains"] == "x.test hash:/t"
 
 

@@ -59,6 +59,12 @@ def test_without_the_milter_only_committed_recipients_are_routed(table, keys, ro
     assert resolves(table, *keys) == routed
 
 
+def test_where_postfix_rewrites_recipients_their_whole_domain_is_held(table):
+    table.hold_only([("b.test", "robert@b.test")], whole_domains=True)
+    assert resolves(table, "bob@b.test", "b.test")
+    assert not resolves(table, "bob@c.test", "c.test")
+
+
 def test_a_daemon_that_leaves_does_not_hang_up_before_a_domain(table):
     connection, wire = connected(table)
     connection.data_received(b"get bob@b.test\r\n")

@@ -64,7 +64,7 @@ def is_bound_for(postfix: Postfix, transport: str) -> bool:
 
 def bound_for(postfix: Postfix, transport: str) -> Iterator[str]:
     """The IDs of the messages that name `transport`, or a clone of it, as their content filter."""
-    queue_ids = [message.queue_id for message in list_queue(postfix)]
+    queue_ids = [message.queue_id for message in list_queue(postfix) if message.queue != "maildrop"]
     for start in range(0, len(queue_ids), _READ_AT_ONCE):
         yield from _bound_among(queue_ids[start : start + _READ_AT_ONCE], postfix, transport)
 

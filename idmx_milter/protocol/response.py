@@ -7,7 +7,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 
 from idmx_milter.protocol import documents
-from idmx_milter.protocol.problems import MEDIA_TYPE, TYPE_PREFIX, Problem
+from idmx_milter.protocol.problems import TYPE_PREFIX, Problem
 
 LONGEST_WAIT = 2**31  # seconds; far past give-up, and small enough to store
 _SECONDS = re.compile(r"[0-9]{1,30}")
@@ -23,10 +23,8 @@ class Response:
         return Problem.read(self._document())
 
     def has_problem_document(self) -> bool:
-        """A proxy's error page is none, even in JSON."""
-        media_type = self.fields.get("content-type", "").partition(";")[0].strip().lower()
-        declared = media_type == MEDIA_TYPE and self._document() is not None
-        return declared or self.problem().uri.startswith(TYPE_PREFIX)
+        """Of IDMX's (errors §1). One of another type is a proxy's."""
+        return self.problem().uri.startswith(TYPE_PREFIX)
 
     def _document(self) -> object:
         try:

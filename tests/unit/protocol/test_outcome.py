@@ -86,10 +86,14 @@ def test_a_status_without_a_problem_document(statuses, kind):
             assert [outcome.kind for outcome in outcomes(status, body)] == [kind, kind]
 
 
-def test_a_problem_document_of_any_type_counts():
-    declared = {"content-type": "Application/Problem+JSON; charset=utf-8"}
-    assert outcomes(403, {"title": "No"}, declared)[0].kind is Kind.REJECTED
-    assert outcomes(403, b"<html>", declared)[0].kind is Kind.UNREACHABLE
+@pytest.mark.parametrize("document", [{}, {"type": "about:blank"}, {"type": "https://cdn.test/1"}])
+def test_a_gateways_own_problem_document_bounces_nothing(document):
+    declared = {"content-type": "application/problem+json"}
+    kinds = [outcomes(status, document, declared)[0].kind for status in (403, 404, 429)]
+    assert kinds == [Kind.UNREACHABLE, Kind.UNREACHABLE, Kind.UNSETTLED]
+
+
+def test_a_redirect_bounces_nothing():
     assert outcomes(308, {"type": PROBLEMS + "policy_rejected"})[0].kind is Kind.UNREACHABLE
 
 

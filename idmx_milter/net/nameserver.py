@@ -12,6 +12,7 @@ import dns.message
 import dns.rcode
 
 from idmx_milter.net.resolv_conf import ResolvConf
+from idmx_milter.net.svcb_record import read_message
 
 _PORT = 53
 _RESEND_AFTER = 2
@@ -105,7 +106,7 @@ class Nameserver:
 
 
 def _response_to(query: dns.message.Message, reply: bytes) -> dns.message.QueryMessage | None:
-    response = dns.message.from_wire(reply, ignore_trailing=True)
+    response = read_message(reply)
     if isinstance(response, dns.message.QueryMessage) and query.is_response(response):
         return response
     return None

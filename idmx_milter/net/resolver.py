@@ -15,7 +15,7 @@ import dns.name
 import dns.rcode
 import dns.rdatatype
 
-from idmx_milter.net import resolv_conf, svcb_record
+from idmx_milter.net import resolv_conf
 from idmx_milter.net.nameserver import Nameserver, NoAnswer
 from idmx_milter.protocol.text import sanitize
 
@@ -23,8 +23,6 @@ TIMEOUT = 5
 _TTL_WITHOUT_SOA = 30
 _PROBE_AFTER = 0.15
 _PROBE_TIMEOUT = 0.25
-
-svcb_record.register()
 
 
 class DnsError(Exception):

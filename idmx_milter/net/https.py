@@ -27,6 +27,9 @@ from idmx_milter.runtime.errors import OperatorError
 CONNECT_TIMEOUT = 10
 MAX_RESPONSE = 1024 * 1024
 _MAX_PEERS = 200
+# pyreqwest has no types for these, so test_error_texts.py holds it to each of them.
+_NEVER_CONNECTED = "client error (Connect)"
+_UNTRUSTED = "invalid peer certificate"
 # RFC 9113 §8.7: REFUSED_STREAM, or a GOAWAY that leaves the stream out.
 _TURNED_AWAY = re.compile("refused stream|connection error received: not a result of an error")
 _RESET = re.compile("(?i)connection reset|broken pipe")
@@ -203,7 +206,7 @@ def _no_response(
     causes = [error.message]
     if isinstance(error, DetailedPyreqwestError):
         causes += [cause["message"] for cause in error.details["causes"] or ()]
-    story, not_sent = "\n".join(causes), "client error (Connect)" in causes
+    story, not_sent = "\n".join(causes), _NEVER_CONNECTED in causes
     timed_out = isinstance(error, TimeoutError) or "timed out" in story
     forgotten = (is_standing and timed_out) or (was_idle and _RESET.search(story))
     return NoResponse(
@@ -212,5 +215,5 @@ def _no_response(
         timed_out=timed_out,
         not_sent=not_sent,
         worth_repeating=not not_sent and bool(forgotten or _TURNED_AWAY.search(story)),
-        untrusted="invalid peer certificate" in story,
+        untrusted=_UNTRUSTED in story,
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from idmx_milter.inbound.notes import read_notes, write_notes
 from idmx_milter.net import resolver
+from idmx_milter.net.exchangers import Standing, Survey
 from idmx_milter.net.svcb_record import is_malformed
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.caches import LookupCache
@@ -16,7 +17,6 @@ _FILE = "served.json"
 _SAVE_AFTER = 3600  # a later time for a domain that the file has
 _LONGEST_LIFETIME = 60
 _LOOKUP_TIMEOUT = 1
-_MOST_EXCHANGERS = 10
 
 
 class Served:
@@ -67,20 +67,8 @@ class Departures(LookupCache[Domain, bool]):
             # An alias is not followed.
             if is_malformed(record) or not record.priority or self._is_ours(record.target):
                 return False, lifetime
-        exchangers = await resolver.query(domain, "MX")
-        lifetime = min(exchangers.ttl, lifetime)
-        hosts = [record.exchange for record in exchangers.values]
-        if any(map(self._is_ours, hosts)):
-            return False, lifetime
-        theirs, ours = await asyncio.gather(
-            _addresses(hosts[:_MOST_EXCHANGERS] or [domain]), _addresses(self._our_hosts)
-        )
-        return bool(hosts or theirs) and not theirs & ours, lifetime
+        found = await Survey(self._our_hosts).ask(domain, implicit=True)
+        return found.standing is Standing.BEHIND, lifetime
 
     def _is_ours(self, host: object) -> bool:
         return str(host).removesuffix(".").lower() in self._our_hosts
-
-
-async def _addresses(hosts: Iterable[object]) -> set[str]:
-    queries = (resolver.query(str(host), kind) for host in hosts for kind in ("A", "AAAA"))
-    return {record.address for found in await asyncio.gather(*queries) for record in found.values}

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.lab import OUTSIDE, answers
+from tests.lab import OUTSIDE, answers, postsrsd
 from tests.lab.examples import NAMES, Example
 from tests.lab.filters import start_smtp_filter
 from tests.lab.opendkim import dkim_verifies, listens, start_opendkim
@@ -121,16 +121,18 @@ def prepare(lab, world, name):
         )
     if name == "content-filter":
         start_smtp_filter(lab)
+    if name == "virtual-postsrsd":
+        maps = "socketmap:unix:srs:forward", "socketmap:unix:srs:reverse"
+        names.update(zip(maps, postsrsd.tables(), strict=True))
     example = Example(name, host, names)
     if name == "virtual-postsrsd":
         lab.dns.set(names["example.com"], "MX", f"10 {host.hostname}.", publish=False)
         host.table("virtual", example.read(f"{name}/virtual"))
-        (secret := host.directory / "srs.secret").write_text("not a secret in the lab\n")
-        command = ["postsrsd", f"-s{secret}", f"-d{host.domain}", f"-X{names['example.com']}", "-4"]
-        postsrsd = Process(command, host.directory / "postsrsd.output")
-        lab.on_exit(postsrsd.stop)
-        postsrsd.launch()
-        postsrsd.wait_until(lambda: listens("127.0.0.1", 10002))
+        command = postsrsd.command(host.directory, host.domain, names["example.com"])
+        server = Process(command, host.directory / "postsrsd.output")
+        lab.on_exit(server.stop)
+        server.launch()
+        server.wait_until(lambda: listens("127.0.0.1", postsrsd.PORT))
     return example
 
 

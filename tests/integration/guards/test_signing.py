@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.lab import OUTSIDE, answers, compose, new_tag, wait_for
+from tests.lab import OUTSIDE, answers, compose, new_tag, postsrsd, wait_for
 from tests.lab.border import record_file, wait_for_border
 from tests.lab.filters import REINJECTION, start_smtp_filter
 from tests.lab.opendkim import listens
@@ -125,13 +125,11 @@ def test_a_table_that_smtpd_cannot_reach_stops_no_mail(scene, host):
 
 
 def test_a_sender_that_srs_rewrites_is_ours_to_sign(scene, host, forwarded):
-    (secret := host.directory / "srs.secret").write_text("a secret of the lab, long enough\n")
-    command = ["postsrsd", "-4", "-l127.0.0.1", f"-s{secret}", "-da.test"]
-    postsrsd = Process(command, host.directory / "postsrsd.output")
-    postsrsd.launch()
-    postsrsd.wait_until(lambda: listens("127.0.0.1", 10001))
+    server = Process(postsrsd.command(host.directory, "a.test"), host.directory / "postsrsd.output")
+    server.launch()
+    server.wait_until(lambda: listens("127.0.0.1", postsrsd.PORT))
     srs = {
-        "sender_canonical_maps": "tcp:127.0.0.1:10001",
+        "sender_canonical_maps": postsrsd.tables()[0],
         "sender_canonical_classes": "envelope_sender",
     }
     try:
@@ -141,7 +139,7 @@ def test_a_sender_that_srs_rewrites_is_ours_to_sign(scene, host, forwarded):
             for sender in ("ceo@a.test", "SRS0=hash=TT=plain.test=x@a.test"):
                 assert forwarded(source=OUTSIDE, sender=sender) == FALLBACK
     finally:
-        postsrsd.stop()
+        server.stop()
 
 
 @pytest.mark.parametrize(

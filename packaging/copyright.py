@@ -22,7 +22,7 @@ _FOR_LIBRARIES = _FOR_PARTS | {"BSD-2-Clause", "MIT-0", "PSF-2.0"}
 _LICENCES = {
     "async-timeout": "Apache-2.0",
     "diskcache": "Apache-2.0",
-    "granian": "BSD-3-Clause",
+    "h11": "MIT",
     "pyreqwest": "Apache-2.0",
     "uvloop": "MIT OR Apache-2.0",
 }

@@ -5,7 +5,6 @@ requests under way finish. A renewed certificate is picked up without either.
 """
 
 import argparse
-import os
 
 import uvloop
 
@@ -18,10 +17,7 @@ EXAMPLES = """\
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # granian's allocator reads this as it loads. Without it, it keeps the buffers of past uploads.
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:0")
     from idmx_milter.inbound.daemon import serve
 
     uvloop.run(serve(load_config(arguments.config)))
-    # The server's threads may still hold idle connections, and would crash a finalizing Python.
-    os._exit(0)
+    return 0

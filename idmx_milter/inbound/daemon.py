@@ -16,8 +16,6 @@ from idmx_milter.inbound.context import LiveContext, inbound_of
 from idmx_milter.inbound.counts import DailyCounts
 from idmx_milter.inbound.http import handover
 from idmx_milter.inbound.http.app import App
-from idmx_milter.inbound.http.connections import Connections
-from idmx_milter.inbound.http.descriptors import Descriptors
 from idmx_milter.inbound.http.port import Port
 from idmx_milter.inbound.inject.result_keeper import ResultKeeper
 from idmx_milter.inbound.reception import Reception
@@ -55,15 +53,13 @@ async def serve(config: Config) -> None:
             idempotency, admission = Idempotency(store), Admission(store)
             served, senders = Served(directory), Senders(directory)
             reception = Reception(Verifier(store), idempotency, admission, served, senders)
-            connections = Connections(Descriptors())
-            app = App(context, reception, connections)
+            app = App(context, reception)
             bridge = Bridge(
                 context=context,
                 store=store,
                 idempotency=idempotency,
                 admission=admission,
                 reception=reception,
-                connections=connections,
                 keeper=keeper,
                 served=served,
                 savers=[served.save, senders.save, DailyCounts(directory, report.totals).save],
@@ -81,7 +77,6 @@ class Bridge:
     idempotency: Idempotency
     admission: Admission
     reception: Reception
-    connections: Connections
     keeper: ResultKeeper
     served: Served
     savers: list[Callable[[], None]]
@@ -95,15 +90,13 @@ class Bridge:
     async def run(self, daemon: Daemon, lock: InstanceLock) -> None:
         with contextlib.suppress(OperatorError):  # mail flows without it; the chore says why
             await self._listen_as_keeper()
-        await self.port.keep_open()
+        self.port.open()
         if self._inbound.inject == "sendmail":
             log.warning('with inject = "sendmail", smtpd\'s filters see recipients but no content')
         chores, during_drain = Chores(), Chores(expected=(StoreError,))
-        chores.every(
-            CHORE_INTERVAL, "certificate" if self._inbound.tls else "port", self.port.keep_open
-        )
+        chores.every(CHORE_INTERVAL, "certificate", self.port.follow_certificate)
         chores.every(CHORE_INTERVAL, "Postfix's settings", self._follow_postfix)
-        chores.every(CHORE_INTERVAL, "connections", lambda: self.connections.thin(self._inbound))
+        chores.every(CHORE_INTERVAL, "connections", self.port.thin)
         chores.every(CHORE_INTERVAL, "the keeper's socket", self._listen_as_keeper)
         chores.every(CHORE_INTERVAL, "the lock", lock.keep)
         during_drain.every(CHORE_INTERVAL, "store", self._maintain_store)
@@ -168,7 +161,7 @@ class Bridge:
 
     def _has_slow_request(self, stopped_at: float) -> bool:
         lately = max(stopped_at, time.monotonic() - _MOMENT)
-        return any(request.began < lately for request in self.app.running.values())
+        return any(request.began < lately for request in self.app.running)
 
 
 async def _open_store(config: Config) -> Store:

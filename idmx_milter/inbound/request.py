@@ -1,4 +1,4 @@
-"""One HTTP request, taken from ASGI."""
+"""One HTTP request."""
 
 import asyncio
 import contextlib
@@ -6,9 +6,8 @@ import functools
 import ipaddress
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.refusal import Code, Refusal
@@ -17,8 +16,7 @@ from idmx_milter.protocol.envelope import Envelope
 from idmx_milter.protocol.key_record import KeyId
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
-Message = Mapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
+Read = Callable[[], Awaitable[bytes]]
 
 T = TypeVar("T")
 
@@ -26,39 +24,45 @@ SLOWEST_UPLOAD = 8 * 1024  # bytes a second
 STALLED_AFTER = 2  # seconds behind that pace
 
 
+class Incoming(NamedTuple):
+    method: bytes
+    target: bytes
+    fields: Iterable[tuple[bytes, bytes]]  # names in lower case
+    read: Read  # the next piece of the body; empty once no more will come
+    http2: bool
+
+
 class HttpRequest:
-    def __init__(self, scope: Message, receive: Receive, inbound: Inbound) -> None:
+    def __init__(self, incoming: Incoming, peer: Address | None, inbound: Inbound) -> None:
+        """There is no `peer` on a Unix socket."""
         self.id = str(uuid.uuid4())
         self.began = time.monotonic()
         self.signer: KeyId | None = None  # once verified
         self.envelope: Envelope | None = None  # once read
         self.received = 0  # bytes of the body
-        self._receive = receive
+        self._read = incoming.read
         self._wait: asyncio.Timeout | None = None
         self._interruption: Refusal | None = None
         fields: dict[str, list[str]] = {}
-        for name, value in scope["headers"]:
+        for name, value in incoming.fields:
             fields.setdefault(name.decode("latin-1"), []).append(value.decode("latin-1"))
+        path, _, query = incoming.target.decode("latin-1").partition("?")
         self.head = RequestHead(
-            scope["method"],
+            incoming.method.decode("latin-1"),
             ",".join(fields.get("host", ())).lower().removesuffix(":443"),
-            scope["raw_path"].decode("latin-1"),
+            path,
             fields,
-            scope["query_string"].decode("latin-1"),
+            query,
         )
-        self.peer: tuple[str, int] | None = None  # None for a proxy
-        on_unix_socket = isinstance(inbound.listen, Path)
-        self.address = parse_address("127.0.0.1" if on_unix_socket else scope["client"][0])
-        self.proxied = on_unix_socket or inbound.trusts(self.address)
+        self.address = peer or parse_address("127.0.0.1")
+        self.proxied = peer is None or inbound.trusts(peer)
         self.forwarded = False  # whether a proxy has named the client
         if self.proxied:
             # Only the last entry is the proxy's own word.
             with contextlib.suppress(ValueError):
                 self.address = parse_address(self.head.field("x-forwarded-for").rpartition(",")[2])
                 self.forwarded = True
-        else:
-            self.peer = scope["client"][0], int(scope["client"][1])
-        self.speaks_idmx = self.proxied or scope["http_version"] == "2"
+        self.speaks_idmx = self.proxied or incoming.http2
         self.source = source_of(self.address)
 
     @property
@@ -96,16 +100,15 @@ class HttpRequest:
         deadline = now() + patience + length / SLOWEST_UPLOAD
         while length > 0:
             try:
-                message = await self.wait_for(self._receive(), min(deadline, now() + patience))
+                piece = await self.wait_for(self._read(), min(deadline, now() + patience))
             except TimeoutError:
                 raise Refusal(Code.BODY_INCOMPLETE, "the body came too slowly") from None
-            piece = message.get("body", b"")
+            if not piece:
+                raise Refusal(Code.BODY_INCOMPLETE, "the body broke off")
             length -= len(piece)
             self.received += len(piece)
             if length < 0:
                 raise Refusal(Code.INVALID_BODY, "the body is longer than Content-Length")
-            if length and not message.get("more_body"):
-                raise Refusal(Code.BODY_INCOMPLETE, "the body broke off")
             yield piece
 
 

@@ -36,7 +36,7 @@ def listen_obstacle(config: Config) -> str | None:
         usable = listen.parent.is_dir() or systemd.manages(config)  # the unit makes it
         return None if usable else f"inbound.listen: {listen.parent} is missing"
     try:
-        listen_on(listen, beside_ours=False).close()
+        listen_on(listen).close()
     except OperatorError as failure:
         return None if _is_running(config) else str(failure)
     return None

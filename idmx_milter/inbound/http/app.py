@@ -1,24 +1,23 @@
-"""The ASGI application: two paths, and a problem document for everything else."""
+"""What the bridge serves: two paths, and a problem document for everything else."""
 
-import asyncio
+import functools
 import logging
 import re
-from collections.abc import Awaitable, Callable
+import time
+from email.utils import formatdate
 
 from idmx_milter.config.model import Inbound
 from idmx_milter.inbound import report
 from idmx_milter.inbound.context import LiveContext
-from idmx_milter.inbound.http.connections import Connections
+from idmx_milter.inbound.http.exchange import Response
 from idmx_milter.inbound.reception import Reception
 from idmx_milter.inbound.refusal import Code, Refusal
-from idmx_milter.inbound.request import HttpRequest, Message, Receive
+from idmx_milter.inbound.request import Address, HttpRequest, Incoming
 from idmx_milter.protocol import documents, problems
 from idmx_milter.protocol.capabilities import CAPABILITIES_PATH, DEFAULT_CACHE_AGE, VERSION
 from idmx_milter.protocol.signature import MESSAGES_PATH
 
 log = logging.getLogger(__name__)
-
-Send = Callable[[Message], Awaitable[None]]
 
 _METHODS = {MESSAGES_PATH: ("POST",), CAPABILITIES_PATH: ("GET", "HEAD")}
 _MAJOR_VERSION = re.compile(r"/(v[0-9]+)(?:/|\Z)")
@@ -26,30 +25,24 @@ _JSON = {"content-type": "application/json"}
 
 
 class App:
-    def __init__(
-        self, context: LiveContext, reception: Reception, connections: Connections
-    ) -> None:
+    def __init__(self, context: LiveContext, reception: Reception) -> None:
+        self.running: set[HttpRequest] = set()
         self._context = context
-        # Held here because the server lets go of a request whose sender has gone.
-        self.running: dict[asyncio.Task[object] | None, HttpRequest] = {}
         self._reception = reception
-        self._connections = connections
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        request = HttpRequest(scope, receive, self._context.last.inbound)
-        connection = request.peer and self._connections.begin_request(request.peer)
-        self.running[task := asyncio.current_task()] = request
+    async def respond(self, incoming: Incoming, peer: Address | None) -> Response:
+        self.running.add(request := HttpRequest(incoming, peer, self._context.last.inbound))
         try:
             status, headers, body = await self._respond(request)
-            fields = {**headers, "content-length": str(len(body)), "x-request-id": request.id}
-            lines = [(name.encode(), value.encode()) for name, value in fields.items()]
-            await send({"type": "http.response.start", "status": status, "headers": lines})
-            body = b"" if request.head.method == "HEAD" else body
-            await send({"type": "http.response.body", "body": body})
         finally:
-            del self.running[task]
-            if connection:
-                connection.end_request()
+            self.running.remove(request)
+        fields = headers | {
+            "content-length": str(len(body)),
+            "date": _date(int(time.time())),
+            "x-request-id": request.id,
+        }
+        lines = [(name.encode(), value.encode()) for name, value in fields.items()]
+        return Response(status, lines, b"" if request.head.method == "HEAD" else body)
 
     async def _respond(self, request: HttpRequest) -> tuple[int, dict[str, str], bytes]:
         try:
@@ -65,6 +58,11 @@ class App:
         except Exception:
             log.exception("request_id=%s", request.id)
             return _problem(request, Refusal(Code.INTERNAL_ERROR, "this server has a fault"))
+
+
+@functools.lru_cache(1)
+def _date(second: int) -> str:
+    return formatdate(second, usegmt=True)
 
 
 def _check_proxy(request: HttpRequest, inbound: Inbound) -> None:

@@ -1,5 +1,6 @@
-"""Loads the certificate and its key, and checks all that would make the TLS library abort."""
+"""Loads the certificate and its key, and checks that senders can use them."""
 
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,7 +43,20 @@ class Pair:
 
 def load_pair(certificate: Path, private_key: Path) -> Pair:
     """Raises OperatorError unless the bridge can serve with these two files."""
-    return parse_pair(_read(certificate), _read(private_key), certificate, private_key)
+    pair = parse_pair(_read(certificate), _read(private_key), certificate, private_key)
+    tls_context(certificate, private_key)
+    return pair
+
+
+def tls_context(certificate: Path, private_key: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.num_tickets = 0  # they cost each handshake, and resuming saves no round trip
+    try:
+        context.load_cert_chain(certificate, private_key, password="")
+    except OSError as error:
+        raise OperatorError(f"{certificate}: OpenSSL cannot use it: {error}") from None
+    return context
 
 
 def parse_pair(chain_pem: bytes, key_pem: bytes, certificate: Path, private_key: Path) -> Pair:

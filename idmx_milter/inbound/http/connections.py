@@ -1,16 +1,10 @@
-"""Closes connections that are silent, or too many. granian only stops accepting at a total."""
+"""Which connections are closed, because they are silent or too many."""
 
-import asyncio
 import logging
-import time
+import resource
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-
-from idmx_milter.config.model import Inbound
-from idmx_milter.inbound.http.descriptors import Descriptors, Peer, usual_limit
-from idmx_milter.inbound.request import Address, parse_address, source_of
-from idmx_milter.runtime.listen import Listen
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +13,11 @@ CONNECTIONS_PER_SOURCE = 256
 FIRST_REQUEST_WITHIN = 10
 # Longer than clients keep an idle connection, so that closing seldom crosses a request.
 LONGEST_IDLE = 300
-_CROWDED_PAUSE = 0.05
 
 
 def connection_limit() -> int:
-    """Half of the descriptors are left for spool files, DNS, Postfix and the store."""
-    return min(MAX_CONNECTIONS, usual_limit() // 2)
+    """The other descriptors are for newcomers, spool files, DNS, Postfix and the store."""
+    return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8)
 
 
 @dataclass(eq=False, slots=True)
@@ -33,10 +26,6 @@ class Connection:
     idle_since: float
     requests: int = 0  # under way
     used: bool = False
-
-    def end_request(self) -> None:
-        self.requests -= 1
-        self.idle_since = time.monotonic()
 
 
 def surplus(connections: Collection[Connection], limit: int, now: float) -> dict[Connection, str]:
@@ -62,60 +51,7 @@ def surplus(connections: Collection[Connection], limit: int, now: float) -> dict
     return closing
 
 
-class Connections:
-    def __init__(self, descriptors: Descriptors) -> None:
-        self._descriptors = descriptors
-        self._open: dict[tuple[Address, int], Connection] = {}
-
-    def begin_request(self, peer: Peer) -> Connection:
-        connection = self._connection(peer)
-        connection.requests += 1
-        connection.used = True
-        return connection
-
-    async def thin(self, inbound: Inbound) -> None:
-        """Call this every second. It goes on for as long as newcomers wait for room."""
-        if not isinstance(inbound.listen, Listen):
-            return
-        closed: Counter[tuple[str, str]] = Counter()
-        for _ in range(20):
-            closing = await self._close_surplus(inbound, inbound.listen.port)
-            closed.update((reason, connection.source) for connection, reason in closing.items())
-            if not self._descriptors.exhausted and not {"total", "share"} & set(closing.values()):
-                break
-            await asyncio.sleep(_CROWDED_PAUSE)
-        _log(closed)
-
-    async def _close_surplus(self, inbound: Inbound, port: int) -> dict[Connection, str]:
-        began = time.monotonic()
-        accepted = {
-            self._connection(link.peer): link
-            for link in await asyncio.to_thread(self._descriptors.accepted_on, port)
-            if not inbound.trusts(parse_address(link.peer[0]))
-        }
-        self._open = {
-            peer: connection
-            for peer, connection in self._open.items()
-            if connection in accepted or connection.requests or connection.idle_since > began
-        }
-        closing = surplus(accepted, connection_limit(), time.monotonic())
-        reserve_begins = usual_limit()
-        for connection, link in accepted.items():
-            if link.descriptor >= reserve_begins and not connection.requests:
-                closing[connection] = "total"
-        # On the event loop, so that none of them begins a request meanwhile.
-        self._descriptors.shut_down(accepted[connection] for connection in closing)
-        self._descriptors.manage_reserve()
-        return closing
-
-    def _connection(self, peer: Peer) -> Connection:
-        key = parse_address(peer[0]), peer[1]
-        if (connection := self._open.get(key)) is None:
-            connection = self._open[key] = Connection(source_of(key[0]), time.monotonic())
-        return connection
-
-
-def _log(closed: Counter[tuple[str, str]]) -> None:
+def log_closed(closed: Counter[tuple[str, str]]) -> None:
     """One line for each reason, however many sources there are."""
     for reason, level, text in (
         ("silent", logging.INFO, "closed {count} connections without a request, most from {most}"),

@@ -19,8 +19,7 @@ def is_possible() -> bool:
 
 
 def leave(listener: socket.socket, listen: Listen | Path) -> None:
-    with listener:
-        notify(f"FDSTORE=1\nFDNAME={_name(listen)}", [listener.fileno()])
+    notify(f"FDSTORE=1\nFDNAME={_name(listen)}", [listener.fileno()])
 
 
 def take(listen: Listen | Path) -> socket.socket | None:
@@ -29,7 +28,7 @@ def take(listen: Listen | Path) -> socket.socket | None:
         return None
     found = None
     for descriptor, name in enumerate(os.environ["LISTEN_FDNAMES"].split(":"), _FIRST_DESCRIPTOR):
-        # Or it would stay open, and swallow connections, after a renewal has replaced it.
+        # Or it would stay open, and swallow connections, once no bridge serves it.
         notify(f"FDSTOREREMOVE=1\nFDNAME={name}")
         if name == _name(listen):
             found = socket.socket(fileno=descriptor)

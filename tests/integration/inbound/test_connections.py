@@ -1,6 +1,7 @@
 """Connections that are silent or too many are closed, and mail still arrives."""
 
 import contextlib
+import resource
 import socket
 
 import pytest
@@ -22,7 +23,7 @@ def links():
 
 @pytest.fixture(scope="module")
 def few_descriptors(host):
-    """From here on the bridge has 200. It keeps 50 in reserve, and allows 75 connections."""
+    """From here on the bridge has 200. It allows 75 connections."""
     host.bridge.stop()
     host.bridge.command[:0] = ["prlimit", "--nofile=200"]
     host.bridge.start()
@@ -61,14 +62,19 @@ def test_idle_connections_make_way_at_the_limit(lab, host, sender, links, few_de
     assert oldest.send(sender.post(host)).results == ["accepted"]
 
 
-def test_a_bridge_out_of_descriptors_recovers(lab, host, sender, links, few_descriptors):
-    """granian retries a failed accept at once, so it spins for as long as none is free."""
-    source = lab.new_address()
-    for count in range(900):  # on a busy machine, it closes them almost as fast as they come
+def test_too_many_connections_leave_descriptors_for_mail(lab, host, sender, links, few_descriptors):
+    source, most = lab.new_address(), 0
+    for _ in range(300):
         links.enter_context(socket.create_connection((host.address, 443), 30, (source, 0)))
-        if count % 300 == 299 and host.log_lines("out of file descriptors"):
-            break
+        most = max(most, host.bridge.descriptors())
     host.wait_for_log("at the limit of connections", source)
-    host.wait_for_log("out of file descriptors")
-    wait_for(lambda: host.bridge.descriptors() < 120, "free descriptors")
+    assert sender.deliver(host)[0] == ["accepted"]
+    assert most < 150
+
+
+def test_a_bridge_out_of_descriptors_recovers(host, sender, few_descriptors):
+    resource.prlimit(host.bridge.pid, resource.RLIMIT_NOFILE, (8, 200))
+    with socket.create_connection((host.address, 443)):
+        wait_for(lambda: "new connections wait" in host.log() + host.bridge.output())
+    resource.prlimit(host.bridge.pid, resource.RLIMIT_NOFILE, (200, 200))
     assert sender.deliver(host)[0] == ["accepted"]

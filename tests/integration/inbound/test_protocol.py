@@ -60,17 +60,20 @@ def test_capabilities(link):
 
 
 def test_older_tls_and_http_are_refused(lab, host):
-    def shake_hands(newest, protocol):
+    def connect(newest, protocol):
         context = ssl.create_default_context(cafile=lab.ca.certificate)
         context.maximum_version = newest
         context.set_alpn_protocols([protocol])
-        with socket.create_connection((host.address, 443)) as plain:
-            context.wrap_socket(plain, server_hostname=host.idmx_host).close()
+        plain = socket.create_connection((host.address, 443))
+        return context.wrap_socket(plain, server_hostname=host.idmx_host)
 
-    shake_hands(ssl.TLSVersion.TLSv1_3, "h2")
-    for older in ((ssl.TLSVersion.TLSv1_2, "h2"), (ssl.TLSVersion.TLSv1_3, "http/1.1")):
-        with pytest.raises(OSError):
-            shake_hands(*older)
+    connect(ssl.TLSVersion.TLSv1_3, "h2").close()
+    with pytest.raises(OSError):
+        connect(ssl.TLSVersion.TLSv1_2, "h2")
+    with connect(ssl.TLSVersion.TLSv1_3, "http/1.1") as link:
+        assert link.selected_alpn_protocol() is None
+        link.sendall(b"GET /v1/capabilities HTTP/1.1\r\nHost: idmx.b.test\r\n\r\n")
+        assert b"HTTP/1" not in link.makefile("rb").read()
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,11 @@ def start_unit(name: str) -> None:
 
 
 def stop_unit(name: str) -> None:
-    _link("disable", name)
+    """A unit that stays enabled must not keep the package from being removed."""
+    try:
+        _link("disable", name)
+    except OperatorError as error:
+        print(f"{name} may start again at the next boot: {error}")
     _require("stop", name)
 
 

@@ -61,7 +61,8 @@ def attempts(host, address):
 
 
 def test_one_message_tries_an_endpoint_that_is_down(later):
-    assert SHARING < len(later.failing.posts) < SHARING + MOST_ATTEMPTS
+    """If each kept the schedule, there would be fifty. A second tries if the first is late."""
+    assert SHARING < len(later.failing.posts) < SHARING + 2 * MOST_ATTEMPTS
 
 
 def test_a_throttle_with_a_header_that_is_not_ascii(later):

@@ -37,9 +37,7 @@ MIGRATIONS = (
     """
     DROP INDEX routes_to_unlist;
     ALTER TABLE routes DROP COLUMN since;
-    ALTER TABLE routes DROP COLUMN listed
-    """,
-    """
+    ALTER TABLE routes DROP COLUMN listed;
     CREATE TABLE failures (
         domain TEXT PRIMARY KEY,
         since REAL NOT NULL,
@@ -150,8 +148,3 @@ def read_route(connection: sqlite3.Connection, domain: Domain) -> Route | None:
 
 def write_route(connection: sqlite3.Connection, route: Route) -> None:
     connection.execute("REPLACE INTO routes VALUES (?, ?, ?, ?, ?, ?, ?)", astuple(route))
-
-
-def count_routed(connection: sqlite3.Connection, now: float) -> int:
-    query = "SELECT count(*) FROM routes WHERE valid_until > ?"
-    return int(connection.execute(query, [now]).fetchone()[0])

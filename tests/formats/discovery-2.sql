@@ -1,4 +1,10 @@
 BEGIN TRANSACTION;
+CREATE TABLE failures (
+        domain TEXT PRIMARY KEY,
+        since REAL NOT NULL,
+        reason TEXT NOT NULL
+    ) WITHOUT ROWID;
+INSERT INTO "failures" VALUES('example.net',120.0,'refused');
 CREATE TABLE pins (
         domain TEXT PRIMARY KEY,
         advertisement TEXT NOT NULL,

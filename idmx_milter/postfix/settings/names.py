@@ -20,7 +20,6 @@ FALLBACK_CLEANUP = "idmx-cleanup"
 FALLBACK_TRANSPORT = "idmx-smtp"
 RECEIPT_HELO = "idmx-receipt"
 INBOUND_SMTPD = "idmx-in"
-INBOUND_POSTSCREEN = "idmx-in-screen"
 INBOUND_DNSBLOG = "idmx-in-dnsblog"
 
 # Empty in main.cf, where the operator's lists name them. Only services of ours set them.

@@ -21,11 +21,10 @@ class Networks:
         except OSError as error:
             log.warning("mynetworks cannot be read, so the bridge takes it for empty: %s", error)
             self._entries = []
-        self.needs_lookups = any(is_table(entry.lstrip("!")) for entry in self._entries)
         self._match = functools.lru_cache(4096)(self._first_match)
 
     def trusts(self, address: str) -> bool:
-        """Blocks if `needs_lookups`. In any doubt the answer is no."""
+        """Blocks if the list has a table. In any doubt the answer is no."""
         try:
             return self._match(address)
         except (ValueError, PostfixError):

@@ -116,7 +116,7 @@ def test_a_ledger_of_format_3_opens_whole(tmp_path):
         )
 
 
-@pytest.mark.parametrize("dump", ["discovery-1.sql", "discovery-2.sql", "discovery-3.sql"])
+@pytest.mark.parametrize("dump", ["discovery-1.sql", "discovery-2.sql"])
 def test_pins_and_routes_open_whole(tmp_path, dump):
     with restored(tmp_path, dump, store.MIGRATIONS) as discovery:
         pin, route = (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from idmx_milter.admin.wiring import border, forged_results, routes
+from idmx_milter.admin.wiring import border, forged_results, queue_access, routes, sizes
 from idmx_milter.admin.wiring.receiving import KEEPER_PARAMETERS, inbound_services
 from idmx_milter.admin.wiring.sending import (
     can_refer_to,
@@ -37,16 +37,17 @@ MILTER = (
 )
 _MILTER_LISTS = ("smtpd_milters", "non_smtpd_milters")
 _PER_TRANSPORT = r"(destination_\w+|initial_destination_concurrency|transport_rate_delay)"
-_OUR_ITEMS = (border_rule.RULE, forged_results.SPARING, names.ROUTES_HOOK, *names.HOOKS)
+_OUR_ITEMS = (
+    *(border_rule.RULE, forged_results.SPARING, queue_access.USER),
+    *(names.ROUTES_HOOK, *names.HOOKS),
+)
 # For wiring that has no record. Any other name is the operator's, however it starts.
 _OUR_PARAMETER = re.compile(
     rf"idmx(-smtp\S*)?_{_PER_TRANSPORT}|idmx_(milter|routes|border|domains|(partial_)?rewrites"
     "|header_checks|nested_checks|no_header_body_checks|forged_results|results_secret"
-    "|milter_maps|result_keeper)"
+    "|milter_maps|result_keeper|size_limit|user)"
 )
 _EARLIER_TABLE = re.compile("unix:idmx/policy:|lmdb:idmx/restart")  # of releases up to 0.2.0
-# Postfix refuses to deliver if one of these is below message_size_limit.
-_SIZE_LIMITS = ("message_size_limit", "mailbox_size_limit", "virtual_mailbox_limit")
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,10 @@ def wire(files: Files, settings: Settings, config: Config, secret: str) -> Files
     """`files` and `settings` describe a Postfix that is not wired."""
     main, services = dict(files.main), list(files.services)
     if config.inbound:
-        for name in _SIZE_LIMITS:
-            if 0 < int(settings[name] or 0) < MESSAGE_SIZE_LIMIT:
-                main[name] = str(MESSAGE_SIZE_LIMIT)
+        parameters, services = sizes.with_room(services, settings, MESSAGE_SIZE_LIMIT)
+        main |= parameters
     if config.signing:
-        main |= _outbound_parameters(files.main)
+        main |= _outbound_parameters(files.main) | queue_access.parameters(files.main)
         services = [_with_milter(service) for service in services]
         services = routes.with_resolver(services, settings, config.outbound.rollout.required)
         smtp_name = settings.smtp_service.name if settings.smtp_service else "smtp"
@@ -164,7 +164,7 @@ def unwire(files: Files, record: SetupRecord) -> Files:
         if restored is not None and not (we_made_it or _OUR_PARAMETER.fullmatch(name)):
             main[name] = restored
     services = [
-        routes.without_resolver(service)
+        routes.without_resolver(sizes.without_room(service))
         .without_option(border_rule.RULE)
         .with_options(
             {n: _without_ours(v) for n, v in service.options.items() if _without_ours(v) != v}

@@ -1,4 +1,4 @@
-"""Hosting panels let few accounts list or flush the queue. Ours does without."""
+"""Where our account may not list or flush the queue, it does without."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def lab():
 
 
 def test_idmx_works_and_each_refusal_is_logged_once(lab):
-    sender = lab.host("a.test", sends=True, main={"authorized_mailq_users": "nagios"})
+    sender = lab.host("a.test", sends=True, main={"authorized_mailq_users": "!postfix-idmx"})
     busy = problem(503, "temporary_failure")
     receiver = lab.receiver("b.test", busy, busy, busy, accept, busy, accept)
     sender.send("bob@b.test")

@@ -42,11 +42,12 @@ def signing_domains(config: Config) -> SigningDomains:
     return SigningDomains(named, hosted, True, found.unlistable)
 
 
-def keyless_advice(config: Config, snapshot: PostfixSnapshot) -> str | None:
+def keyless_advice(config: Config, snapshot: PostfixSnapshot, ask_dns: bool = True) -> str | None:
     """Names hosted domains without a key. `setup` makes none: they may be left out by choice."""
     if config.signing.wildcard:
         return None
-    hosted = own_domains(config, snapshot).domains
+    listing = own_domains(config, snapshot) if ask_dns else hosted_domains(snapshot)
+    hosted = [domain for domain in listing.domains if ask_dns or domain not in listing.relayed]
     if not (keyless := [domain for domain in hosted if domain not in config.signing]):
         return None
     return (
@@ -55,7 +56,7 @@ def keyless_advice(config: Config, snapshot: PostfixSnapshot) -> str | None:
     )
 
 
-def name_some(domains: Sequence[Domain]) -> str:
+def name_some(domains: Sequence[str]) -> str:
     more = f" and {len(domains) - _NAMED} more" if domains[_NAMED:] else ""
     return ", ".join(domains[:_NAMED]) + more
 
@@ -82,7 +83,8 @@ def own_domains(config: Config, snapshot: PostfixSnapshot) -> DomainListing:
     """Of relay_domains, only those whose first MX this host is, or that it sends for."""
     seen = [row.domain for row in unsigned_domains(config.outbound_dir)]
     listing, shared = hosted_domains(snapshot, seen), config.signing.wildcard
-    survey, unsure = _survey(config, snapshot), list(listing.relayed.difference(seen))
+    survey = _survey(config, snapshot)
+    unsure = list(listing.relayed.difference(seen, config.signing))
 
     async def is_foreign(domain: Domain) -> bool:
         for key in shared.keys if shared else ():

@@ -24,7 +24,7 @@ def _health(config: Config) -> dict[str, str | None]:
         snapshot = PostfixSnapshot(Postfix(config.postfix_dir))
         return {
             "obstacle": _obstacle(config, snapshot),
-            "keyless": keyless_advice(config, snapshot),
+            "keyless": keyless_advice(config, snapshot, ask_dns=False),
         }
     except (OperatorError, OSError) as failure:
         return {"obstacle": f"Postfix's settings cannot be checked: {failure}", "keyless": None}

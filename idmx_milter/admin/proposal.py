@@ -1,10 +1,8 @@
 """A first configuration, from what Postfix already knows."""
 
-from pathlib import Path
-
 from idmx_milter.admin.config_edit import with_signing
 from idmx_milter.admin.domains import own_domains
-from idmx_milter.config.load import default_key_file, parse_config
+from idmx_milter.config.load import default_key_file
 from idmx_milter.config.model import WILDCARD, Config, Signing
 from idmx_milter.postfix.routing import hosting
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
@@ -14,14 +12,14 @@ from idmx_milter.protocol.key_record import KeyId
 from idmx_milter.runtime.errors import OperatorError
 
 
-def propose_signing(text: str, path: Path, snapshot: PostfixSnapshot) -> str:
+def propose_signing(text: str, given: Config, snapshot: PostfixSnapshot) -> str:
     """Adds a key for each domain that Postfix sends as or hosts, or one for all that it hosts."""
-    if not (domains := _signing_domains(parse_config(text, path), snapshot)):
+    if not (domains := _signing_domains(given, snapshot)):
         raise OperatorError(
             f"Postfix names no mail domain (myorigin is {snapshot.settings.origin});"
             " run 'postfix-idmx key new DOMAIN', then setup again"
         )
-    keys = [default_key_file(path, KeyId("s1", domain)) for domain in domains]
+    keys = [default_key_file(given.path, KeyId("s1", domain)) for domain in domains]
     return with_signing(text, [Signing(key, None) for key in keys])
 
 

@@ -194,11 +194,7 @@ def _rotate(config: Config, domain: Domain | None, selector: str | None) -> None
     chosen = _chosen(config, domain)
     _require_finished(config, [signing for signing in chosen if signing.previous])
     rotated = [Signing(_successor(signing, selector), signing.current) for signing in chosen]
-    for signing in rotated:
-        _require_unshared(config, signing.current.key_id)
-    for signing in rotated:
-        create_key(signing.current)
-    write_config(config.path, with_signing(read_config_text(config.path), rotated))
+    _install(config, rotated, rotated)
     _print_records(load_config(config.path), rotated)
     is_shared = config.signing.wildcard in chosen
     print(_FINISHING_SHARED if is_shared else _FINISHING)
@@ -224,11 +220,7 @@ def _revoke(config: Config, domain: Domain | None, selector: str | None) -> None
     new = [
         each for each, old in zip(replaced, affected, strict=True) if each.current != old.current
     ]
-    for signing in new:
-        _require_unshared(config, signing.current.key_id)
-    for signing in new:
-        create_key(signing.current)
-    write_config(config.path, with_signing(read_config_text(config.path), replaced))
+    _install(config, new, replaced)
     _tell_milter(config)
     print("\n; Replace the old records in DNS with these, which revoke the key:")
     domains = _domains_of(config, affected)
@@ -238,6 +230,14 @@ def _revoke(config: Config, domain: Domain | None, selector: str | None) -> None
             print(_revocation(key.key_id))
     _print_records(load_config(config.path), new)
     print("\nMail goes by SMTP until DNS shows the new key.")
+
+
+def _install(config: Config, new: list[Signing], changed: list[Signing]) -> None:
+    for signing in new:
+        _require_unshared(config, signing.current.key_id)
+    for signing in new:
+        create_key(signing.current)
+    write_config(config.path, with_signing(read_config_text(config.path), changed))
 
 
 def _revocation(key_id: KeyId) -> str:

@@ -15,7 +15,7 @@ from idmx_milter.admin import certificate, keep, rewire, systemd, undo
 from idmx_milter.admin.border import close_border
 from idmx_milter.admin.config_edit import template, write_config
 from idmx_milter.admin.container import switch
-from idmx_milter.admin.domains import keyless_advice
+from idmx_milter.admin.domains import keyless_advice, name_some
 from idmx_milter.admin.gateways import find_gateways, with_strangers
 from idmx_milter.admin.keys import create_missing_keys
 from idmx_milter.admin.layout import make_directories
@@ -182,7 +182,7 @@ def _configuration(path: Path, receive: bool) -> tuple[Config, str | None]:
     ):
         raise OperatorError(f"{instance_advice(other)} in {path}; nothing has changed")
     if add_signing:
-        text = propose_signing(text, path, snapshot)
+        text = propose_signing(text, given, snapshot)
     if add_inbound:
         text = propose_inbound(text, given, snapshot.settings)
     config = given if text == original else parse_config(text, path)
@@ -199,7 +199,8 @@ def _configuration(path: Path, receive: bool) -> tuple[Config, str | None]:
 def _describe(config: Config, with_signing: bool) -> None:
     print(f"Proposing {config.path} from Postfix's settings:")
     if with_signing:
-        print(f"  send as {_senders(config)}")
+        every = config.signing.wildcard and 'every domain that Postfix hosts ([signing."*"])'
+        print(f"  send as {', '.join(filter(None, [name_some(list(config.signing)), every]))}")
     if config.inbound:
         print(f"  receive at {config.inbound.hostnames[0]}, for all that Postfix takes mail for\n")
     else:
@@ -216,15 +217,6 @@ def _check_bridge(config: Config, wired: Settings, must_start: bool) -> None:
             f"Nothing has changed. Check listen and hostnames in {config.path}."
         )
     print(f"Warning: the bridge will not start here: {obstacle}.\n")
-
-
-def _senders(config: Config) -> str:
-    names: list[str] = list(config.signing)
-    if names[_NAMED:]:
-        names[_NAMED:] = [f"and {len(names) - _NAMED} more"]
-    if config.signing.wildcard:
-        names.append('every domain that Postfix hosts ([signing."*"])')
-    return ", ".join(names)
 
 
 def _report_required(config: Config, postfix: Postfix) -> None:

@@ -20,7 +20,7 @@ from idmx_milter.admin.doctor.finding import (
     or_ok,
     warning,
 )
-from idmx_milter.admin.doctor.state import unopened_remedy
+from idmx_milter.admin.doctor.state import replacement, unopened_remedy
 from idmx_milter.admin.doctor.system import start_remedy
 from idmx_milter.admin.trials.bridge import listen_obstacle
 from idmx_milter.config.model import Inbound
@@ -31,7 +31,6 @@ from idmx_milter.inbound.store.base import StoreError
 from idmx_milter.inbound.store.sqlite_store import FILE_NAME, sqlite_fill
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
-from idmx_milter.runtime.recovery import note_path
 
 _RENEW_WITHIN = datetime.timedelta(days=14)
 
@@ -57,9 +56,7 @@ def _bridge_faults(subject: Subject) -> Iterator[Finding]:
         else:
             path = subject.config.inbound_dir / FILE_NAME
             yield error(f"{path} cannot be opened: {failure}", unopened_remedy(path))
-    if (replaced := note_path(subject.config.inbound_dir / FILE_NAME)).exists():
-        mend = f"see 'Damaged files' in docs/troubleshooting.md, then delete {replaced}"
-        yield warning(replaced.read_text().strip(), mend)
+    yield from replacement(subject.config.inbound_dir / FILE_NAME)
     yield from _limit_faults(subject)
 
 

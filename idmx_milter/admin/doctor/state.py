@@ -46,11 +46,13 @@ def _state_faults(subject: Subject) -> Iterator[Finding]:
                 "restart the milter, which replaces the file and keeps the old one",
             )
     for path in databases:
-        if (note := note_path(config.outbound_dir / path.name)).exists():
-            yield warning(
-                note.read_text().strip(),
-                f"see 'Damaged files' in docs/troubleshooting.md, then delete {note}",
-            )
+        yield from replacement(config.outbound_dir / path.name)
+
+
+def replacement(database: Path) -> Iterator[Finding]:
+    if (note := note_path(database)).exists():
+        mend = f"see 'Damaged files' in docs/troubleshooting.md, then delete {note}"
+        yield warning(note.read_text().strip(), mend)
 
 
 def unopened_remedy(path: Path) -> str:

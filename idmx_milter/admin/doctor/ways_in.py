@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from idmx_milter.admin.doctor.finding import Finding, Level, Subject, warning
 from idmx_milter.admin.doctor.senders import Senders, general_obstacle
+from idmx_milter.inbound.inject.port_25 import smtpd_of
 from idmx_milter.postfix.border import rule as border_rule
 from idmx_milter.postfix.direct import restrictions
 from idmx_milter.postfix.direct.hold_reasons import (
@@ -103,7 +104,7 @@ class _PortJudge:
             return Verdict(_QUEUED, ", because outbound.direct is off")
         if self._snapshot.is_paced:
             return Verdict(_QUEUED, ", because only the queue keeps your rate delay")
-        smtpd = _smtpd_behind(listener, settings) or listener
+        smtpd = smtpd_of(listener, settings.services) or listener
         if not settings.seen_by(smtpd)["smtpd_proxy_filter"]:
             return self._at(smtpd, port_of(listener))
         returns = [
@@ -155,7 +156,7 @@ def _ports(settings: Settings) -> dict[str, Service]:
         for service in sorted(settings.services, key=lambda service: port_of(service) or 0)
         if service.fields[1] == "inet"
         and not names.is_our_service(service)
-        and (smtpd := _smtpd_behind(service, settings)) in entrances
+        and (smtpd := smtpd_of(service, settings.services)) in entrances
         and restrictions.may_relay(settings.seen_by(smtpd))
     ]
     numbers = [port_of(service) for service in listeners]
@@ -163,13 +164,6 @@ def _ports(settings: Settings) -> dict[str, Service]:
         f"port {number if number and numbers.count(number) == 1 else service.name}": service
         for number, service in zip(numbers, listeners, strict=True)
     }
-
-
-def _smtpd_behind(listener: Service, settings: Settings) -> Service | None:
-    if listener.command != "postscreen":
-        return listener
-    key = f"{settings.seen_by(listener)['smtpd_service_name']}/pass"
-    return next((service for service in settings.services if service.key == key), None)
 
 
 def _listed(ways: list[str]) -> str:

@@ -1,4 +1,1 @@
 TEST_PACKAGES += pflogsumm
-
-# For the recipes of docs/regeneration.md.
-test-stacks: STACK_PACKAGES += supervisor

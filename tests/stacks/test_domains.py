@@ -5,7 +5,7 @@ import pytest
 from tests.lab import wait_for
 from tests.lab.client import Connection, Sender
 
-IN_A_DATABASE = ("mailinabox", "mailcow", "iredmail", "mailu", "modoboa")
+IN_A_DATABASE = ("mailinabox", "mailcow", "iredmail", "mailu", "modoboa", "ispconfig")
 
 
 def is_signed(lab, stack, sender):

@@ -21,7 +21,7 @@ def refused(stack, to, **options):
 def test_a_users_mail_leaves_signed_and_stripped(lab, plain):
     headers = "".join(f"{name}: private\r\n" for name in TELLTALES).encode()
     [mail] = lab.outside.wait_for_mail(plain.send("zoe@outside.test", headers=headers))
-    assert dkim_verifies(mail)
+    assert not plain.has_dkim or dkim_verifies(mail)
     assert mail.fields("Return-Path") == [f"<{plain.user}>"]
     assert [name for name in TELLTALES if not mail.fields(name)] == list(plain.strips)
     assert (OUTSIDE.encode() not in mail.head) == plain.hides_client
@@ -36,7 +36,8 @@ def test_port_465_is_for_users_too(lab, plain):
 
 def test_sendmail_mail_leaves(lab, plain, profile):
     [mail] = lab.outside.wait_for_mail(plain.send("zoe@outside.test", by="sendmail"))
-    assert dkim_verifies(mail) == (profile != "mailu")  # which has no non_smtpd_milters
+    # Mailu has no non_smtpd_milters.
+    assert dkim_verifies(mail) == (plain.has_dkim and profile != "mailu")
 
 
 def test_a_strangers_mail_reaches_the_mailbox(plain):
@@ -49,8 +50,8 @@ def test_a_stranger_cannot_relay(plain):
     assert "access denied" in refused(plain, "zoe@outside.test", retry=False)[1].lower()
 
 
-def test_an_unknown_user_is_refused(lab, plain, profile):
-    if profile == "chatmail":  # only Dovecot knows its users
+def test_an_unknown_user_is_refused(lab, plain):
+    if not plain.knows_users:
         [bounce] = lab.outside.wait_for_mail(plain.send(f"nemo@{plain.domain}", by="stranger"))
         assert bounce.report[0]["Status"] == "5.1.1"
     else:

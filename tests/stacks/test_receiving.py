@@ -100,7 +100,7 @@ def both(stack, signer):
 
 def test_a_clean_sender_is_delivered_after_any_greylisting(both, profile):
     first, last = both(lambda stranger: (stranger.try_once(), stranger.persist()))
-    assert first == (DEFERRED if profile in ("mailinabox", "iredmail") else DELIVERED)
+    assert first == (DEFERRED if profile in ("mailinabox", "iredmail", "proxmox") else DELIVERED)
     assert last == DELIVERED
 
 
@@ -119,9 +119,9 @@ def test_a_sender_without_a_reverse_name(both):
     both(Stranger.persist, reverse_name=False)
 
 
-def test_an_unknown_user(both, stack, profile):
+def test_an_unknown_user(both, stack):
     verdict = both(lambda stranger: stranger.persist(to=f"nemo@{stack.domain}"))
-    assert verdict == (DROPPED if profile == "chatmail" else UNKNOWN)  # which bounces it
+    assert verdict == (UNKNOWN if stack.knows_users else DROPPED)
 
 
 def test_spam(both, stack):

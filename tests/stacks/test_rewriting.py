@@ -12,6 +12,8 @@ SURVIVES = {
     "modoboa": (False, False, False),
     "yunohost": (True, True, True),
     "chatmail": (False, False, False),
+    "proxmox": (False, False, False),
+    "ispconfig": (True, True, True),
 }
 
 HOOKS = [
@@ -25,7 +27,7 @@ HOOKS = [
 
 def test_what_becomes_of_edits_by_hand(lab, profile):
     stack = lab.stack(profile, f"edited-{profile}.test")
-    submission = "10025/inet" if profile == "mailu" else "submission/inet"
+    submission = "submission/inet" if stack.users_port == 587 else f"{stack.users_port}/inet"
     stack.postconf(hopcount_limit=42)
     stack.postconf("-P", f"{submission}/smtpd_recipient_limit=43")
     stack.postconf("-M", "mine/unix=mine unix - - n - - discard")

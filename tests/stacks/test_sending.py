@@ -131,12 +131,13 @@ def bounce(stack, peers):
 def row_in_the_manual(stack):
     rows = (line.strip("| ").split(" | ") for line in MANUAL.read_text().splitlines())
     name = type(stack).__name__.lower()
-    return next(row[1:] for row in rows if row[0].lower().replace("-", "") == name)
+    named = (row for row in rows if row[0].lower().replace("-", "").partition(" ")[0] == name)
+    return next(row[1:] for row in named if len(row) == 6)
 
 
 def test_doctor_and_the_manual_say_what_real_mail_does(stack, peers, profile):
     said, advice = verdicts(stack)
-    users = "10025" if profile == "mailu" else "587"  # Mailu's proxy listens on 587 and 465
+    users = str(stack.users_port)
     real = {
         users: peers.route_of_submission(stack),
         "sendmail": peers.route_of_submission(stack, by="sendmail"),
@@ -148,6 +149,8 @@ def test_doctor_and_the_manual_say_what_real_mail_does(stack, peers, profile):
         real["forwards"] = peers.route(forward(stack, peers))
     assert {way: route_in(said[way]) for way in real} == real
 
+    if profile == "mailinabox":  # its Postfix is too old for us, so the manual claims nothing
+        return
     *cells, deciding = row_in_the_manual(stack)
     columns = zip((users, "sendmail", "bounces", "forwards"), cells, strict=True)
     documented = {way: IN_THE_MANUAL[cell] for way, cell in columns if cell != "none"}

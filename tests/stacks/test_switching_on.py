@@ -17,7 +17,7 @@ def test_the_daemons_run_unprivileged(stack):
 @pytest.mark.parametrize("by", ["login", "sendmail"])
 def test_mail_leaves(lab, stack, profile, by):
     [mail] = lab.outside.wait_for_mail(stack.send("zoe@outside.test", by=by))
-    assert dkim_verifies(mail) == ((profile, by) != ("mailu", "sendmail"))
+    assert dkim_verifies(mail) == (stack.has_dkim and (profile, by) != ("mailu", "sendmail"))
 
 
 def test_mail_arrives(stack):

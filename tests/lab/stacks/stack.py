@@ -39,8 +39,11 @@ class Stack(PackagedHost):
     # What the stack does, for tests to choose by.
     strips = ()  # header fields that a user's mail loses
     hides_client = True  # no Received field of a user's mail names their address
+    users_port = 587  # Postfix's, behind any proxy
     has_aliases = True  # and further domains
     has_blocklist = True
+    has_dkim = True
+    knows_users = True  # or else it accepts mail for anybody, and bounces it
     has_srs = False
     greylists = False
     spam = None  # what becomes of a stranger's GTUBE: "refused" or "discarded"
@@ -115,31 +118,35 @@ class Stack(PackagedHost):
         """Runs `setup`, publishes its records and starts the daemons. `config` adds settings."""
         if sends:
             self.configure(**merged(self.sending_config(), {"signing": None}))
-            self._operate("setup")
+            self.operate("setup")
             self.proposed = list(self.config["signing"])
             for domain in self.domains:
                 if not {domain, "*"} & set(self.proposed):
-                    self._operate("key", "new", domain)
+                    self.operate("key", "new", domain)
                 elif domain != self.domain:  # a database cannot be listed
-                    self._operate("key", "show", domain)
+                    self.operate("key", "show", domain)
         inbound = merged(self.receiving_config(), {"inbound": {"domains": None}})
         self.configure(**merged(inbound if receives else {}, config or {}))
-        self._operate("setup")
+        self.operate("setup")
+        self.start_daemons()
+
+    def start_daemons(self):
         for daemon in self.daemons:
             daemon.launch()
         for daemon in self.daemons:
             daemon.wait_until_ready()
 
-    def _operate(self, *arguments):
-        self.publish_records(self.cli(*arguments).stdout)
+    def operate(self, *arguments):
+        """Runs a command, publishes the records in what it prints, and returns that."""
+        self.publish_records(printed := self.cli(*arguments).stdout)
         self.files.backdate()
         self.config = tomllib.loads(self.config_file.read_text())
+        return printed
 
     # Accounts
 
     def add_domain(self, domain, users=()):
         """Hosts another domain. It gets a DKIM key, but no IDMX key."""
-        assert self.has_aliases
         self._add_domain_records(domain)
         self.lab.dns.publish()
         self.add_mailbox(*(f"{user}@{domain}" for user in users))

@@ -106,13 +106,13 @@ def relay(address, connect, lmtp=False):
                 recipients.append(re.search("<(.*)>", line.decode())[1])
             elif verb == b"DATA":
                 write(b"354 Go on\r\n")
-                message = b""
+                message = bytearray()
                 while (text := lines.readline()) != b".\r\n":
                     if not text:
                         return
                     message += text.removeprefix(b".")
                 groups = [[recipient] for recipient in recipients] if lmtp else [recipients]
-                reply = b"".join(hand_on(sender, group, message) for group in groups)
+                reply = b"".join(hand_on(sender, group, bytes(message)) for group in groups)
             elif verb == b"QUIT":
                 reply = b"221 Bye\r\n"
             write(reply)

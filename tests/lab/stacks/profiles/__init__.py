@@ -3,10 +3,12 @@
 from tests.lab.stacks.profiles.chatmail import Chatmail
 from tests.lab.stacks.profiles.docker_mailserver import DockerMailserver
 from tests.lab.stacks.profiles.iredmail import IRedMail
+from tests.lab.stacks.profiles.ispconfig import IspConfig
 from tests.lab.stacks.profiles.mailcow import Mailcow
 from tests.lab.stacks.profiles.mailinabox import MailInABox
 from tests.lab.stacks.profiles.mailu import Mailu
 from tests.lab.stacks.profiles.modoboa import Modoboa
+from tests.lab.stacks.profiles.proxmox import Proxmox
 from tests.lab.stacks.profiles.yunohost import YunoHost
 
 PROFILES = {
@@ -18,4 +20,6 @@ PROFILES = {
     "modoboa": Modoboa,
     "yunohost": YunoHost,
     "chatmail": Chatmail,
+    "proxmox": Proxmox,
+    "ispconfig": IspConfig,
 }

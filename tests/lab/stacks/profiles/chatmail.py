@@ -108,6 +108,7 @@ class Chatmail(Stack):
     strips = ("User-Agent", "X-Mailer", "X-Originating-IP")
     has_aliases = False
     has_blocklist = False
+    knows_users = False
 
     def write_tables(self):
         self.files.local_aliases()

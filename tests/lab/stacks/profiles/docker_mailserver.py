@@ -139,17 +139,8 @@ class DockerMailserver(Stack):
         filters.run_opendmarc(self)
         self.programs.stand_in(stand_ins.policy_service, 10031)
 
-    def rewrite_files(self, restart=False):
-        """A new container. Hooks: postfix-master.cf, postfix-main.cf and user-patches.sh.
-
-        A restart skips all that. It resets owners in the queue directory, here only in ours.
-        """
-        start = self.hooks / "start-mailserver.sh"
-        if restart:
-            run("chown", "-R", "postfix:root", self.queue_dir / "idmx")
-            run("bash", start)
-            return
-        start.write_text("_start_daemons() { :; }\n_start_daemons\n")
+    def rewrite_files(self):
+        """A new container. Hooks: postfix-master.cf, postfix-main.cf and user-patches.sh."""
         shutil.rmtree(self.config_dir)
         self.config_dir.mkdir()
         self.files.write()

@@ -3,7 +3,6 @@
 Stand-ins: postfix-tlspol, which knows no policy, and the table of forwarding hosts.
 """
 
-from tests.lab.namespace import run
 from tests.lab.stacks import filters, stand_ins
 from tests.lab.stacks.dovecot import run_dovecot
 from tests.lab.stacks.files import postscreen_services, standard_services
@@ -256,16 +255,8 @@ class Mailcow(Stack):
         self.programs.stand_in(stand_ins.tcp_table, 10027, "DUNNO")
 
     def rewrite_files(self):
-        """A start cuts main.cf at the marker and leaves master.cf alone.
-
-        Hooks: extra.cf, and the programs in postfix/, which run before the start script.
-        """
-        start = self.hooks / "postfix.sh"
-        start.write_text("postfix() { :; }\npostfix set-permissions\n")  # what follows the cut
-        for hook in sorted(self.hooks.glob("postfix/*")):
-            run(hook)
+        """A start cuts main.cf at the marker and leaves master.cf alone. Hook: extra.cf."""
         kept = self.files.main_cf.read_text().partition(_MARKER)[0]
         extra = "".join(f"{line}\n" for line in self.hook_lines("extra.cf"))
         self.files.main_cf.write_text(kept + _MARKER + self.files.fill(_AT_EACH_START) + extra)
         self.files.backdate()
-        run("bash", start)

@@ -5,10 +5,9 @@ Stand-ins: podop with the admin service behind it, and the MTA-STS daemon.
 """
 
 import re
-import sys
 
 from tests.lab.nameserver import ADDRESS as NAMESERVER
-from tests.lab.namespace import add_address, run
+from tests.lab.namespace import add_address
 from tests.lab.stacks import filters, stand_ins
 from tests.lab.stacks.dovecot import PASSWORD, run_dovecot
 from tests.lab.stacks.files import standard_services
@@ -108,6 +107,7 @@ class Mailu(Stack):
     strips = ("User-Agent", "X-Mailer", "X-Originating-IP")
     has_blocklist = False  # they only add to rspamd's score
     has_srs = True
+    users_port = 10025
     spam = "refused"
 
     def __init__(self, *arguments):
@@ -170,15 +170,8 @@ class Mailu(Stack):
         return None
 
     def rewrite_files(self):
-        """A start writes both files. Hooks: postfix.cf and postfix.master, a setting a line.
-
-        RUN stands for a line in a Dockerfile, and start.py for the end of the start script.
-        """
+        """A start writes both files. Hooks: postfix.cf and postfix.master, a setting a line."""
         self.files.write()
         for name, option in (("postfix.cf", "-e"), ("postfix.master", "-Me")):
             for line in self.hook_lines(name):
                 self.postconf(option, line)
-        if (image_step := self.hooks / "RUN").exists():
-            (start := self.hooks / "start.py").write_text("import os\ncmd = ['postfix']\n")
-            run("sh", image_step)
-            run(sys.executable, start)

@@ -199,7 +199,7 @@ def _configuration(path: Path, receive: bool) -> tuple[Config, str | None]:
 def _describe(config: Config, with_signing: bool) -> None:
     print(f"Proposing {config.path} from Postfix's settings:")
     if with_signing:
-        every = config.signing.wildcard and 'every domain that Postfix hosts ([signing."*"])'
+        every = 'every domain that Postfix hosts ([signing."*"])' if config.signing.wildcard else ""
         print(f"  send as {', '.join(filter(None, [name_some(list(config.signing)), every]))}")
     if config.inbound:
         print(f"  receive at {config.inbound.hostnames[0]}, for all that Postfix takes mail for\n")

@@ -182,6 +182,6 @@ def has_our_items(value: str) -> bool:
 def _without_ours(value: str) -> str:
     for item in split_list(value):
         ours = is_our_milter(item) or _EARLIER_TABLE.search(item)
-        if ours or referenced_name(item) in _OUR_ITEMS:
+        if ours or referenced_name(item) in _OUR_ITEMS or f"${{{names.ROUTES_HOOK}?" in item:
             value = re.sub(rf"(,\s*|\s+|^){re.escape(item)}", "", value, count=1).lstrip(", ")
     return value

@@ -4,6 +4,7 @@ import shutil
 import socket
 import struct
 
+from tests.lab import postsrsd
 from tests.lab.nameserver import ADDRESS as NAMESERVER
 from tests.lab.opendkim import listens, private_key
 
@@ -72,11 +73,10 @@ def run_postgrey(stack):
 
 
 def run_postsrsd(stack):
-    """Forward on port 10001, reverse on 10002."""
-    secret = stack.programs.home("postsrsd", "postsrsd") / "secret"
-    secret.write_text("a secret of the lab, long enough\n")
-    command = f"postsrsd -4 -l<lo> -s{secret} -d<domain> -X{','.join(stack.domains)}"
-    stack.programs.run("postsrsd", "postsrsd", command, 10002)
+    home = stack.programs.home("postsrsd", "postsrsd")
+    command = postsrsd.command(home, stack.domain, *stack.domains, address=stack.loopback)
+    domains = " ".join(stack.domains)  # a change restarts it
+    stack.programs.run("postsrsd", "postsrsd", " ".join(command), postsrsd.PORT, domains)
 
 
 def run_rspamd(stack, port, signing):

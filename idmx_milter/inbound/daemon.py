@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
 import time
 from collections.abc import Callable
@@ -99,6 +100,7 @@ class Bridge:
         chores.every(CHORE_INTERVAL, "connections", self.port.thin)
         chores.every(CHORE_INTERVAL, "the keeper's socket", self._listen_as_keeper)
         chores.every(CHORE_INTERVAL, "the lock", lock.keep)
+        chores.every(5 * CHORE_INTERVAL, "memory", _return_memory)
         during_drain.every(CHORE_INTERVAL, "store", self._maintain_store)
         during_drain.every(2 * CHORE_INTERVAL, "counts", self._save_notes)
         await daemon.serve(self._reload)
@@ -179,6 +181,12 @@ async def _open_store(config: Config) -> Store:
     except StoreError:
         pass  # logged by the first round of upkeep; senders get 503 until it is there
     return store
+
+
+async def _return_memory() -> None:
+    """glibc keeps the buffers of past uploads until it is asked. musl does not."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 async def _until(condition: Callable[[], bool], timeout: float) -> None:

@@ -248,7 +248,9 @@ def test_twenty_large_uploads_at_once_take_under_6_mib_each(lab, host, sender):
         assert list(threads.map(upload, links)) == [["accepted"]] * 20
     assert host.bridge.memory("VmHWM") - before < 20 * 6 * MIB
     assert not spool_files(host)
-    wait_for(lambda: host.bridge.memory() < 90 * MIB, "the memory to be returned")
+    wait_for(
+        lambda: host.bridge.memory() < min(before + 15 * MIB, 90 * MIB), "the memory to be returned"
+    )
 
 
 def test_a_full_disk_defers_mail(host, sender):

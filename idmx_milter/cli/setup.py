@@ -220,9 +220,8 @@ def _check_bridge(config: Config, wired: Settings, must_start: bool) -> None:
 
 
 def _report_required(config: Config, postfix: Postfix) -> None:
-    if domains := config.outbound.rollout.required:
-        override = config.outbound.override_relayhost
-        for conflict in required.conflicts(domains, PostfixSnapshot(postfix), override):
+    if config.outbound.rollout.required:
+        for conflict in required.conflicts(config.outbound, PostfixSnapshot(postfix)):
             print(f"\nWarning: {conflict}.")
 
 

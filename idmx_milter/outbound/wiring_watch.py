@@ -26,9 +26,8 @@ class WiringWatch:
             return
         strangers = config.outbound.strangers
         faults = await ask_tables(lambda: wiring_faults.sending_faults(postfix, strangers))
-        required, override = config.outbound.rollout.required, config.outbound.override_relayhost
         faults["required"] = await ask_tables(
-            lambda: next(conflicts(required, postfix, override), None)
+            lambda: next(conflicts(config.outbound, postfix), None)
         )
         wiring_faults.publish(faults)
         causes = list(filter(None, faults.values()))

@@ -51,7 +51,7 @@ class Senders:
     def __init__(self, config: Config, snapshot: PostfixSnapshot) -> None:
         self._config, self._snapshot, self._keyring = config, snapshot, Keyring(config)
         domains = signing_domains(config).all
-        found = self._obstacles({f"doctor@{domain}": domain for domain in domains})
+        found = self.obstacles({f"doctor@{domain}": domain for domain in domains})
         self._excluded = {domain: each for domain, each in zip(domains, found, strict=True) if each}
         none_known = None if domains else "no hosted domain is known to publish the key"
         self.obstacle = next(iter(self._excluded.values()), none_known)
@@ -65,7 +65,7 @@ class Senders:
         origin = self._snapshot.settings.origin
         if not (domain := domain_of(f"@{origin}")):
             return f"myorigin ({origin}) is no domain"
-        obstacle = self._obstacles({"": domain})[0]
+        obstacle = self.obstacles({"": domain})[0]
         return obstacle and f"they are signed for myorigin, and {obstacle}"
 
     def obstacle_to_forwards(self) -> str | None:
@@ -81,9 +81,9 @@ class Senders:
         if (domain := domain_of(sender)) in (None, _ANY_DOMAIN):
             return "they keep their author's address, which you cannot sign for without SRS"
         assert domain
-        return self._obstacles({sender: domain})[0]
+        return self.obstacles({sender: domain})[0]
 
-    def _obstacles(self, senders: dict[str, Domain]) -> list[str | None]:
+    def obstacles(self, senders: dict[str, Domain]) -> list[str | None]:
         """For each sender, given with the domain that signs for it."""
         snapshot, domains = self._snapshot, list(senders.values())
         faults = self._key_faults(domains)

@@ -16,12 +16,12 @@ from idmx_milter.admin.doctor.finding import (
     remedy_if_denied,
     warning,
 )
+from idmx_milter.admin.doctor.required import required
 from idmx_milter.admin.doctor.senders import ruling_for_all
 from idmx_milter.admin.doctor.spf import override_advice
 from idmx_milter.admin.doctor.ways_in import ways_in
 from idmx_milter.admin.suitability import instance_advice, other_sending_instance
 from idmx_milter.postfix.queue import can_list, list_queue, retry_now
-from idmx_milter.postfix.routing import required
 from idmx_milter.postfix.routing.rulings import Obstacle
 from idmx_milter.postfix.routing.sender_routes import has_sender_tables
 from idmx_milter.postfix.settings.instance import PostfixError
@@ -40,8 +40,6 @@ def routing(subject: Subject) -> Iterator[Finding]:
 def _routing(subject: Subject) -> Iterator[Finding]:
     rollout, snapshot = subject.config.outbound.rollout, PostfixSnapshot(subject.postfix)
     override = subject.config.outbound.override_relayhost
-    for conflict in required.conflicts(rollout.required, snapshot, override):
-        yield error(conflict, f"remove that cause, or the domain from the list; then {RUN_SETUP}")
     ruling = ruling_for_all(subject.config, snapshot)
     if ruling and ruling.obstacle is Obstacle.DOUBT:
         mend = remedy_if_denied(ruling.reason, subject) or f"let {_user()} read that table"
@@ -63,6 +61,7 @@ def _routing(subject: Subject) -> Iterator[Finding]:
         yield ok(f"IDMX is used for {share} domains{named} that advertise it{but}")
         if has_sender_tables(snapshot.routing) and not override:
             yield note("a sender with a relay or transport of their own keeps it, and uses SMTP")
+    yield from required(subject, snapshot)
 
 
 def queue(subject: Subject) -> list[Finding]:

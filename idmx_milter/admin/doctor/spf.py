@@ -16,6 +16,7 @@ from idmx_milter.admin.doctor.finding import (
     ok,
     warning,
 )
+from idmx_milter.admin.doctor.receivers import reached_by_version
 from idmx_milter.admin.doctor.senders import Senders, ruling_for_all
 from idmx_milter.admin.domains import name_some, signing_domains
 from idmx_milter.admin.publication import ask_all
@@ -45,10 +46,14 @@ class _Objection:
         return f"the SPF record of {self.domain} gives '{self.result}' for {self.address}"
 
     @property
+    def version(self) -> int:
+        return ipaddress.ip_address(self.address).version
+
+    @property
     def mend(self) -> str:
         if self.result == "permerror":
             return "mend that record"
-        return f"add ip{ipaddress.ip_address(self.address).version}:{self.address} to that record"
+        return f"add ip{self.version}:{self.address} to that record"
 
 
 @dataclass(frozen=True)
@@ -78,11 +83,12 @@ def _spf(subject: Subject) -> Iterator[Finding]:
         yield warning(_UNSEEN, mend) if relayed else note(f"SPF is not checked: {_UNSEEN}")
         return
     findings = []
+    reached = {} if all(o.is_usual for o in survey.objections) else reached_by_version(subject)
     for each in survey.objections:
+        receiver = reached.get(each.version)
+        in_use = each.is_usual or receiver
+        bounces = each.result == "fail" and in_use and config.outbound.rollout.mode == "on"
         if each.domain in relayed:
-            bounces = (
-                each.result == "fail" and each.is_usual and config.outbound.rollout.mode == "on"
-            )
             findings.append(
                 (error if bounces else warning)(
                     f"{each}, so receivers may refuse by IDMX what they take from your relay",
@@ -91,6 +97,11 @@ def _spf(subject: Subject) -> Iterator[Finding]:
             )
         elif each.is_usual:
             findings.append(warning(f"{each}, by IDMX as by SMTP", each.mend))
+        elif receiver:
+            message = f"{each}, from which IDMX reaches {receiver}, although SMTP may not"
+            findings.append((error if bounces else warning)(message, each.mend))
+        else:
+            findings.append(note(f"{each}, which no endpoint in use needs so far"))
     yield from condensed(findings, "do the same for each")
     if survey.unanswered:
         unanswered = f"DNS gave no answer about the SPF of {name_some(survey.unanswered)}"

@@ -76,7 +76,7 @@ def _entries(items: list[str], includes: bool = True) -> Iterator[tuple[str, boo
             yield item, includes
 
 
-def _domain_keys(snapshot: PostfixSnapshot, table: str) -> list[str] | None:
+def keys_of(snapshot: PostfixSnapshot, table: str) -> list[str] | None:
     """None if the table cannot be listed."""
     if table_type(table) not in _LISTABLE_TYPES:
         return None
@@ -84,7 +84,12 @@ def _domain_keys(snapshot: PostfixSnapshot, table: str) -> list[str] | None:
         rows = snapshot.postfix.run("postmap", "-s", without_proxy(table), quiet_statuses=(0, 1))
     except PostfixError:
         return None
-    keys = [row.partition("\t")[0] for row in rows.splitlines()]
+    return [row.partition("\t")[0] for row in rows.splitlines()]
+
+
+def _domain_keys(snapshot: PostfixSnapshot, table: str) -> list[str] | None:
+    if (keys := keys_of(snapshot, table)) is None:
+        return None
     # In a table of addresses, `john.doe` may be a user. A domain has an address too.
     addressed = {key.rpartition("@")[2] for key in keys if "@" in key}
     return sorted(key for key in keys if key in addressed or not addressed)

@@ -59,10 +59,15 @@ def test_spf_is_checked_for_the_address_of_the_senders_own_transport(lab, host, 
     assert f"gives 'fail' for {own}, by IDMX as by SMTP" in said(host, "spf")
 
 
-def test_a_required_domain_that_postfix_routes_elsewhere(host, change):
-    change.config(host, outbound={"require": ["partner.test"]})
-    change.postfix(host, relay_domains="partner.test")
-    assert "error: outbound.require names partner.test, but" in said(host, "routing")
+def test_spf_is_checked_for_an_ip_version_that_only_an_endpoint_needs(lab, host, change):
+    six = lab.new_address(version=6)
+    change.postfix(host, smtp_bind_address6=six)
+    change.dns("a.test", "TXT", f'"v=spf1 ip4:{host.address} -all"')
+    objection = f"the SPF record of a.test gives 'fail' for {six}"
+    assert said(host, "spf").startswith(f"note: {objection}")
+    lab.receiver("six.test", version=6)
+    change.config(host, outbound={"only": ["six.test"]})
+    assert said(host, "spf").startswith(f"error: {objection}, from which IDMX reaches six.test")
 
 
 def test_a_rate_delay_rules_direct_delivery_out(host, change):

@@ -52,6 +52,12 @@ def test_mail_that_is_not_ours_goes_by_smtp(sender, mx):
     mx.wait_for_mail(sender.send("bob@stripped.test", sender="x@far.test"))
 
 
+def test_a_redirect_cannot_be_told_from_a_strangers_forward(sender, up, mx):
+    tag = sender.send("bob@up.test", headers=b"X-IDMX-Outside: forwardable\r\n")
+    mx.wait_for_mail(tag)
+    assert not up.posts_of(tag)
+
+
 def test_it_waits_while_our_daemons_are_dead(sender, up, mx):
     for daemon in sender.daemons:
         daemon.kill()

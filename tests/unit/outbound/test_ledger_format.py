@@ -124,7 +124,7 @@ def test_pins_and_routes_open_whole(tmp_path, dump):
             store.read_route(discovery, "example.net"),
         )
         failure = store.read_failure(discovery, "example.net")
-    assert failure == (store.Failure("example.net", 120, "refused") if "3" in dump else None)
+    assert failure == (store.Failure("example.net", 120, "refused") if "2" in dump else None)
     endpoint = Endpoint("idmx.example.net", 8443, ("198.51.100.9",))
     assert pin == store.Pin("example.net", Advertisement((endpoint,), True), 100, 200)
     assert route == store.Route("example.net", "why", "basis", 200, None, 150, 110)

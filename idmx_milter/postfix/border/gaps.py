@@ -33,7 +33,8 @@ def unguarded(settings: Settings, strangers: Collection[Network]) -> Iterator[Ga
     """One gap for each smtpd at which a stranger would miss the rule."""
     for service in rule.entrances(settings):
         smtpd, where = settings.seen_by(service), f"{rule.LIST} of {service.key}"
-        if rule.walk(smtpd.items(rule.LIST), smtpd, strangers).refused:
+        late = (rule.LIST, "smtpd_end_of_data_restrictions")
+        if any(rule.walk(smtpd.items(name), smtpd, strangers).refused for name in late):
             continue
         obstacle = rule.obstacle(smtpd, strangers)
         if obstacle is None:

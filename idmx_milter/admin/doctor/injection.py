@@ -15,12 +15,13 @@ from idmx_milter.admin.doctor.finding import (
     or_ok,
     warning,
 )
+from idmx_milter.admin.doctor.unserved import unserved
 from idmx_milter.admin.wiring import editor, forged_results
 from idmx_milter.inbound.authserv import authserv_ids
 from idmx_milter.inbound.inject.choice import postfix_problem
 from idmx_milter.inbound.inject.clients import STAND_IN, Client
 from idmx_milter.inbound.inject.entrance import entrance, entrance_problem, has_their_milters
-from idmx_milter.inbound.inject.judge import trust_problem
+from idmx_milter.inbound.inject.judge import insiders_problem, trust_problem
 from idmx_milter.inbound.inject.port_25 import (
     closure,
     port_25,
@@ -55,6 +56,7 @@ def injection(subject: Subject) -> list[Finding]:
         *or_ok(faults, "Postfix takes mail from the bridge, up to 25 MiB"),
         *_forgeries(subject),
         *_lost_results(subject),
+        *unserved(subject),
     ]
 
 
@@ -159,6 +161,8 @@ def restrictions(subject: Subject) -> list[Finding]:
         if smtpd[name] != public[name]
     ]
     findings += _rival_listeners(settings)
+    if problem := insiders_problem(subject.postfix, settings):
+        findings.append(warning(f"hosts in mynetworks may get 503: {problem}", RUN_SETUP))
     findings += [
         note(f"{parameter} has {word}: {effect}")
         for parameter in RESTRICTION_LISTS
@@ -186,7 +190,8 @@ def _trust(subject: Subject) -> Iterator[Finding]:
     kept = for_trusted(smtpd, inbound.trust_skips)
     skipped = ["postscreen"] if front and front.command == "postscreen" else []
     for name, rules in restriction_lists(smtpd).items():
-        skipped += [str(rule) for rule in rules if rule not in kept[name]]
+        changed = (rule for rule in rules if rule not in kept[name])
+        skipped += [f"refusals by {rule}" if rule.is_host_table else str(rule) for rule in changed]
     yield note(f"mail from inbound.trust skips {', '.join(dict.fromkeys(skipped)) or 'no rule'}")
     if asked := [service for service in services if service not in skips]:
         yield note(

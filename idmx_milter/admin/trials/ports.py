@@ -161,10 +161,21 @@ class _Session:
             self._start_tls()
             self._require(hello)
         self._require("MAIL FROM:<>")  # the one sender that Postfix never verifies by a probe
-        if not (usual := self._accepts(f"RCPT TO:<postmaster@{seen.origin}>")):
+        if usual := self._accepts(postmaster := f"RCPT TO:<postmaster@{seen.origin}>"):
+            self._try_ordinary_recipient(seen)
+            for command in ("RSET", "MAIL FROM:<>", postmaster):
+                self._require(command)
+        else:
             self._require("RCPT TO:<postmaster>")
         self._require("DATA")
         return Outcome.TAKEN if usual else Outcome.POSTMASTER_ONLY
+
+    def _try_ordinary_recipient(self, seen: Settings) -> None:
+        """postmaster is often spared a policy service. This one may be unknown; faults count."""
+        self._deadline += _TIMEOUT / 2  # Postfix may verify the address
+        self._accepts(f"RCPT TO:<postfix-idmx-trial@{seen.origin}>")
+        if not self._broken:
+            self.refusal = ""
 
     def _start_tls(self) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -44,7 +44,7 @@ class Client:
 class Origin:
     client: Client
     is_inside: bool  # so milters must not see its address with a message
-    is_own: bool  # another host in mynetworks
+    is_own: bool  # another host in port 25's mynetworks
 
     @property
     def stand_in(self) -> Client:
@@ -62,15 +62,16 @@ class Origins(LookupCache[tuple[Address, Domain], Origin]):
 
     async def _identify(self, request: tuple[Address, Domain]) -> tuple[Origin, float]:
         address, domain = request
-        listed = await asyncio.to_thread(self._is_listed, address)
+        in_main, on_port_25 = await asyncio.to_thread(self._listings, address)
         name, ttl = await _host_name(address, domain)
         client = Client(str(address), name or domain)
+        is_inside = in_main or on_port_25 or is_internal(address)
         # Loopback is a proxy that does not name its client, who may be anybody.
-        origin = Origin(client, listed or is_internal(address), listed and not address.is_loopback)
+        origin = Origin(client, is_inside, on_port_25 and not address.is_loopback)
         return origin, min(ttl, _LONGEST_LIFETIME)
 
-    def _is_listed(self, address: Address) -> bool:
-        return any(networks.trusts(str(address)) for networks in self._mynetworks)
+    def _listings(self, address: Address) -> list[bool]:
+        return [networks.trusts(str(address)) for networks in self._mynetworks]
 
 
 async def _host_name(address: Address, domain: Domain) -> tuple[str | None, float]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from idmx_milter.inbound.inject import restrictions
 from idmx_milter.inbound.inject.port_25 import port_25, public_smtpd, smtpd_of
-from idmx_milter.inbound.inject.restrictions import Lists, restriction_lists
+from idmx_milter.inbound.inject.restrictions import END_OF_DATA, Lists, restriction_lists
 from idmx_milter.postfix.settings import names
 from idmx_milter.postfix.settings.syntax import Service, split_list
 from idmx_milter.postfix.settings.values import Settings
@@ -14,7 +14,7 @@ from idmx_milter.protocol.capabilities import MESSAGE_SIZE_FLOOR
 
 TRUSTED_SMTPD = "idmx-in-trusted"  # for the domains in inbound.trust
 TRIAL_SMTPD = "idmx-in-trial"  # judges the envelope of a client in mynetworks, and takes no mail
-OWN_SMTPD = "idmx-in-own"  # then takes that mail as a stranger's
+OWN_SMTPD = "idmx-in-own"  # then takes that mail as a stranger's; refuses only to relay
 CLEANUP_COPY = f"{names.INBOUND_SMTPD}-"  # before the original's name
 
 # No other rule has this code. defer_unauth_destination answers with 100 less.
@@ -100,9 +100,10 @@ def copies_of_port_25(
     smtpd = settings.seen_by(public_smtpd(settings))
     if lists := trusted_lists(settings, skips):
         copies += entrance(TRUSTED_SMTPD, usual | _overrides(lists, smtpd), None)
-    if not all(map(_is_loopback, smtpd.items("mynetworks"))):
+    if has_others := not all(map(_is_loopback, smtpd.items("mynetworks"))):
         trial = {name: value for name, value in usual.items() if name != "mynetworks"}
-        copies += entrance(TRIAL_SMTPD, trial | {"smtpd_data_restrictions": "reject"}, screen)
+        copies += entrance(TRIAL_SMTPD, trial | {END_OF_DATA: "reject"}, screen)
+    if has_others or restrictions.hides_relay_denial(restriction_lists(smtpd)):
         copies += entrance(OWN_SMTPD, usual | _overrides(own_lists(settings), smtpd), None)
     return copies
 
@@ -140,7 +141,11 @@ def differences(
             yield "its entry in master.cf"
         return
     pairs = [(public, ours[name])]
-    apart = {"smtpd_data_restrictions"} if name == TRIAL_SMTPD else set()
+    apart = set()
+    if name == TRIAL_SMTPD:
+        apart = {END_OF_DATA}
+        if _value(public, "mynetworks") != _value(ours[name], "mynetworks"):
+            yield "mynetworks"
     if lists:
         actual, apart = restriction_lists(settings.seen_by(settings.service(name))), set(lists)
         yield from (listed for listed in lists if actual.get(listed) != lists[listed])

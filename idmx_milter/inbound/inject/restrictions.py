@@ -1,7 +1,7 @@
 """Port 25's restriction lists, less what judges the connecting host. No I/O."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from idmx_milter.postfix.border.rule import RULE
 from idmx_milter.postfix.settings.syntax import is_table, split_list, unbrace
@@ -9,7 +9,8 @@ from idmx_milter.postfix.settings.values import RESTRICTION_LISTS, Settings
 
 POLICY = "check_policy_service"
 _RELAY = "smtpd_relay_restrictions"
-_BEFORE_DATA = RESTRICTION_LISTS[:5]
+DATA, END_OF_DATA = "smtpd_data_restrictions", "smtpd_end_of_data_restrictions"
+_BEFORE_CONTENT = (*RESTRICTION_LISTS[:5], DATA)
 _WARN = "warn_if_reject"
 _TAKE_ARGUMENT = ("check_", "reject_rbl", "reject_rhsbl", "permit_dnswl", "permit_rhswl", "sleep")
 _TAKE_NONE = ("check_relay_domains", "check_recipient_maps")
@@ -23,6 +24,11 @@ _HOST_RULES = (
         for fault in ("invalid", "non_fqdn", "unknown")
         for name in ("helo_hostname", "hostname")
     ),
+)
+# Rewrites the results of an access table. warn_if_reject would also cover a class that it picks.
+_NO_REFUSALS = (
+    "regexp:{{/^((reject|defer(_if_permit)?)([[:blank:]]|$)|[45][0-9][0-9][[:blank:]])/ DUNNO},"
+    "{/(.+)/ $1}}"
 )
 _NOTHING = "permit_mynetworks"  # which is empty in a copy. A class must have some rule.
 
@@ -43,7 +49,16 @@ class Restriction:
     @property
     def warning(self) -> "Restriction":
         """A table's other actions, such as OK, FILTER and HOLD, still apply."""
-        return Restriction(self.name, self.argument, only_warns=True)
+        return replace(self, only_warns=True)
+
+    @property
+    def is_host_table(self) -> bool:
+        return self.name.startswith(_HOST_TABLES) and is_table(self.argument)
+
+    @property
+    def without_refusals(self) -> "Restriction":
+        """The rules and classes that the table names may still refuse."""
+        return replace(self, argument=f"pipemap:{{{self.argument},{_NO_REFUSALS}}}")
 
 
 Lists = dict[str, list[Restriction]]
@@ -88,7 +103,7 @@ def for_trusted(smtpd: Settings, skips: Collection[str]) -> Lists:
     skipped, lists = set(map(service_name, skips)), restriction_lists(smtpd)
     for name, rules in lists.items():
         lists[name] = [
-            rule.warning if rule.name.startswith(_HOST_TABLES) and is_table(rule.argument) else rule
+            rule.without_refusals if rule.is_host_table else rule
             for rule in rules
             if rule.policy_service not in skipped
             and not (rule.name.startswith(_HOST_RULES) and rule.name not in lists)
@@ -98,10 +113,28 @@ def for_trusted(smtpd: Settings, skips: Collection[str]) -> Lists:
 
 def for_own(smtpd: Settings) -> Lists:
     """For an envelope that has passed all rules already. Only the tables' actions are left."""
-    lists = for_trusted(smtpd, ())
-    for name in _BEFORE_DATA:
-        lists[name] = [rule.warning for rule in lists[name] if rule.name.endswith("_access")]
+    lists = restriction_lists(smtpd)
+    for name in _BEFORE_CONTENT:
+        acting = (r for r in lists[name] if r.name.endswith("_access") or r.name in lists)
+        lists[name] = [rule.warning for rule in acting]
     return lists
+
+
+def may_refuse(rules: Sequence[Restriction]) -> bool:
+    """The bridge itself never pipelines out of turn."""
+    harmless = ("permit", "reject_unauth_pipelining")
+    return any(not (rule.only_warns or rule.name.startswith(harmless)) for rule in rules)
+
+
+def judges_host(lists: Lists, name: str) -> bool:
+    """Whether that list, or a class that it names, has a rule about the connecting host."""
+    rules = [each for rule in lists[name] for each in lists.get(rule.name, [rule])]
+    return any(rule.name.startswith((*_HOST_TABLES, *_HOST_RULES)) for rule in rules)
+
+
+def hides_relay_denial(lists: Lists) -> bool:
+    """As `permit_auth_destination, reject` does, whose refusal is like any other."""
+    return Restriction("reject") in (*lists[_RELAY], *lists["smtpd_recipient_restrictions"])
 
 
 def without_relaying(lists: Lists) -> Lists:

@@ -13,6 +13,12 @@ from idmx_milter.inbound.inject.injection import (
     is_relay_denied,
     is_unknown_user,
 )
+from idmx_milter.inbound.inject.restrictions import (
+    DATA,
+    END_OF_DATA,
+    may_refuse,
+    restriction_lists,
+)
 from idmx_milter.inbound.inject.sessions import ClientSession, Sessions
 from idmx_milter.inbound.inject.turns import LONGEST_FILTERED_TURN, LONGEST_TURN
 from idmx_milter.inbound.refusal import Code, Refusal
@@ -51,19 +57,26 @@ class Smtpd:
         self._longest_turn = LONGEST_FILTERED_TURN if filtered else LONGEST_TURN
         self._utf8 = smtpd.enabled("smtputf8_enable")
         self._rate_period = seconds(settings["anvil_rate_time_unit"], "s")
+        lists = restriction_lists(smtpd)
+        self._has_data_rules = may_refuse(lists[DATA])
+        self.has_late_rules = may_refuse(lists[DATA] + lists[END_OF_DATA])
 
-    async def offer(self, arrival: Arrival, client: Client, with_content: bool) -> list[Answer]:
+    async def offer(
+        self, arrival: Arrival, client: Client, with_content: bool, try_data: bool = False
+    ) -> list[Answer]:
         """One answer for each recipient. Raises as `Injector.inject` does."""
         if with_content and arrival.inflow and not self._sessions.plentiful:
             raise Unavailable("no session can be spared")
-        queued = False
+        queued, goes_on = False, with_content or (try_data and self._has_data_rules)
         try:
             session = await self._sessions.take(client, source_of(arrival.address))
             try:
                 answers = await self._spelled_envelope(session, arrival)
-                if with_content and any(answer.reply.ok for answer in answers):
-                    final = await self._content(session.smtp, arrival)
-                    queued = final.ok
+                if goes_on and any(answer.reply.ok for answer in answers):
+                    smtp = session.smtp
+                    final = await (self._content(smtp, arrival) if with_content else _data(smtp))
+                    self._check_whole(final)
+                    queued = with_content and final.ok
                     answers = [
                         Answer(a.recipient, Stage.CONTENT, final) if a.reply.ok else a
                         for a in answers
@@ -117,12 +130,9 @@ class Smtpd:
             await arrival.turn.take(self._longest_turn)
 
         if arrival.inflow:
-            final = await arrival.inflow.send(smtp, take_turn)
-        else:
-            await take_turn()
-            final = await smtp.send_content(arrival.content.size, arrival.content.chunks())
-        self._check_whole(final)
-        return final
+            return await arrival.inflow.send(smtp, take_turn)
+        await take_turn()
+        return await smtp.send_content(arrival.content.size, arrival.content.chunks())
 
     def _mail(self, arrival: Arrival) -> str:
         size = arrival.inflow.expected_size if arrival.inflow else arrival.content.size
@@ -141,6 +151,13 @@ class Smtpd:
             raise Unavailable(f"Postfix said: {reply}")
         if is_over_the_rate(reply):
             raise Refusal(Code.TOO_MANY_MESSAGES, reply, retry_after=self._rate_period)
+
+
+async def _data(smtp: SmtpSession) -> Reply:
+    """The verdict of the data restrictions. Hanging up makes Postfix drop the transaction."""
+    reply = await smtp.command("DATA")
+    smtp.close()
+    return replace(reply, code=250) if reply.code == 354 else reply
 
 
 def _is_unknown(answer: Answer) -> bool:

@@ -39,6 +39,28 @@ def test_a_domain_that_was_never_ours_is_refused(lab, rewired, send, refusal):
     assert [send(domain).refusal for domain in ("far.test", "nowhere.test")] == [NOT_OURS] * 2
 
 
+def test_however_postfix_refuses_to_relay(lab, host, sender, rewired, send):
+    rewired(
+        smtpd_relay_restrictions="permit_mynetworks, permit_auth_destination, reject",
+        smtpd_sender_restrictions="check_sender_access inline:{spam@a.test=REJECT}",
+        setup=True,
+    )
+    publish(lab, "astray.test", "mx.far.test", host.idmx_host)
+    publish(lab, "far.test", "mx.far.test", None)
+    assert [send(domain).refusal for domain in ("astray.test", "far.test")] == [NOT_OURS] * 2
+    assert sender.deliver(host, sender="spam")[0] == ["rejected policy_rejected"]
+
+
+def test_doctor_finds_a_domain_that_leads_here_but_is_not_listed(lab, host, limit, send):
+    limit(domains=["b.test"])
+    publish(lab, "xn--kln-sna.test", host.hostname, host.idmx_host)
+    assert send("xn--kln-sna.test").refusal == NOT_OURS
+    findings = host.cli_json("doctor")["findings"]
+    [found] = [f for f in findings if "inbound.domains lacks" in f["message"]]
+    assert found["level"] == "error" and "xn--kln-sna.test" in found["message"]
+    assert "dropped.test" not in found["message"]
+
+
 def test_a_domain_that_postfix_has_dropped_is_left_to_smtp(host, rewired, send):
     assert send("dropped.test").results == ["accepted"]
     host.bridge.stop()

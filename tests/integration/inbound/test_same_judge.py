@@ -7,10 +7,13 @@ import pytest
 from tests.integration.inbound.spam_milter import SpamFilter
 from tests.lab import OUTSIDE
 from tests.lab.client import Sender
+from tests.lab.namespace import add_address
 from tests.lab.stacks.stand_ins import policy_service
 
 ACCEPTED, REFUSED = "accepted", "rejected policy_rejected"
 UNAVAILABLE, BAD_HELO = (503, "postfix_unavailable"), (503, "helo_refused")
+IN_DOUBT = (503, "verdict_in_doubt")
+PRIVATE, SECOND, NETWORKS = "10.1.1.5", "203.0.113.17", "127.0.0.0/8 203.0.113.16/28"
 NO_BOB = "check_recipient_access,inline:{bob@b.test=REJECT}"
 FOOTER = r"\c. For assistance, call 800-555-0101.\nPlease provide the time ($localtime)."
 
@@ -23,6 +26,13 @@ def host(lab):
 @pytest.fixture
 def send(host, sender):
     return lambda *to, **options: sender.send(host, sender.post(host, to or ["bob"], **options))
+
+
+@pytest.fixture(scope="module")
+def send_from(host, sender):
+    for address in (PRIVATE, SECOND):
+        add_address(address)
+    return lambda source, **options: sender.send(host, sender.post(host, **options), source=source)
 
 
 def errors(host):
@@ -63,6 +73,40 @@ def test_nor_is_one_that_port_25_has_stopped_overriding(host, rewired, send):
 def test_mail_waits_while_port_25_is_closed_or_changed(host, send, edit):
     host.postconf(*edit)
     assert send().refusal == UNAVAILABLE
+
+
+def test_port_25s_own_mynetworks_decides(host, rewired, send_from):
+    rules = f"permit_mynetworks, {NO_BOB}"
+    rewired(mynetworks=NETWORKS, smtpd_recipient_restrictions=rules, setup=True)
+    assert send_from(SECOND).results == [ACCEPTED]
+    rewired("smtp/inet/mynetworks=127.0.0.0/8")
+    assert send_from(SECOND).results == [REFUSED]
+    assert "idmx-in-trial in mynetworks" in host.cli("doctor", check=False).stdout
+
+
+def test_data_restrictions_judge_an_insiders_true_address(rewired, send_from):
+    rules = f"check_client_access inline:{{{PRIVATE}=REJECT}}, permit_mynetworks, {NO_BOB}"
+    rewired(mynetworks=NETWORKS, smtpd_data_restrictions=rules, setup=True)
+    assert send_from(PRIVATE).results == [REFUSED]
+    assert send_from(SECOND).results == [ACCEPTED]
+
+
+def test_what_cannot_judge_it_at_the_end_of_data_is_left_to_smtp(rewired, send_from):
+    rules = "permit_mynetworks, check_sender_access inline:{boss@a.test=REJECT}"
+    rewired(mynetworks=NETWORKS, smtpd_end_of_data_restrictions=rules, setup=True)
+    assert send_from(SECOND).results == [ACCEPTED]
+    assert send_from(SECOND, sender="boss").refusal == IN_DOUBT
+    rewired(smtpd_end_of_data_restrictions=f"check_client_access inline:{{{PRIVATE}=REJECT}}")
+    assert send_from(PRIVATE).refusal == IN_DOUBT
+
+
+def test_doctor_sees_a_dead_policy_service_that_postmaster_is_spared(host, rewired, send):
+    rewired(
+        smtpd_recipient_restrictions="check_recipient_access inline:{postmaster@=OK},"
+        " check_policy_service { inet:127.0.0.1:1, try_limit=1 }"
+    )
+    assert send().refusal == UNAVAILABLE
+    assert "smtp/inet takes no mail" in host.cli("doctor", check=False).stdout
 
 
 def test_what_judges_no_mail_stops_none(rewired, send):

@@ -127,6 +127,18 @@ def test_nor_where_a_skipped_rule_was_the_only_guard(rewired, send):
     assert send("bob@far.test").refusal == (403, "domain_not_served")
 
 
+def test_a_class_that_a_client_table_picks_still_applies(host, rewired, send, home_line):
+    network = home_line.rpartition(".")[0]
+    denied = host.table("denied", f"{network} 554 go away", "hash")
+    rewired(
+        smtpd_client_restrictions=f"check_client_access {denied}",
+        smtpd_recipient_restrictions="check_client_access cidr:{{0.0.0.0/0 strict}}",
+        strict="reject_rbl_client list.test, check_recipient_access inline:{carol@b.test=REJECT}",
+    )
+    rewired(setup=True)
+    assert send("bob", "carol").results == [ACCEPTED, REFUSED]
+
+
 def test_a_domain_that_a_table_opens_to_all_stays_open(rewired, send):
     table = "check_recipient_access inline:{backup.test=OK}"
     rewired(

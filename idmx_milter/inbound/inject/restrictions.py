@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from idmx_milter.postfix.border.rule import RULE
+from idmx_milter.postfix.border.rule import RULE, TRUSTED
 from idmx_milter.postfix.settings.syntax import is_table, split_list, unbrace
 from idmx_milter.postfix.settings.values import RESTRICTION_LISTS, Settings
 
@@ -117,6 +117,8 @@ def for_own(smtpd: Settings) -> Lists:
     for name in _BEFORE_CONTENT:
         acting = (r for r in lists[name] if r.name.endswith("_access") or r.name in lists)
         lists[name] = [rule.warning for rule in acting]
+    if lists[DATA]:  # these match nobody here, and give the border rule its place
+        lists[DATA][:0] = map(Restriction, TRUSTED)
     return lists
 
 

@@ -9,6 +9,7 @@ import pytest
 from idmx_milter.inbound.senders import read_senders
 from tests.lab import compose, wait_for
 from tests.lab.client import Connection, Sender
+from tests.lab.namespace import add_address
 from tests.lab.opendkim import listens
 from tests.lab.process import Process
 
@@ -117,6 +118,17 @@ def test_the_other_rules_still_apply(send):
 def test_it_opens_no_relay_and_is_not_signed(host, send, home_line, source):
     assert send("bob@far.test", source=source or home_line).refusal == (403, "domain_not_served")
     forged = send(message=compose("boss@b.test", "<TAG>"), source=source or home_line)
+    [mail] = host.wait_for_mail(forged.tag)
+    assert mail.fields("X-IDMX-Outside") and not mail.fields("DKIM-Signature")
+
+
+def test_nor_is_our_second_servers_mail_that_data_restrictions_spare(host, rewired, send):
+    add_address(second := "203.0.113.17")
+    rules = "permit_mynetworks, permit_sasl_authenticated, check_sender_access static:REJECT"
+    rewired(mynetworks=f"127.0.0.0/8 {host.address} {second}", smtpd_data_restrictions=rules)
+    rewired(smtpd_helo_restrictions="", setup=True)
+    forged = send(message=compose("boss@b.test", "<TAG>"), source=second)
+    assert forged.results == [ACCEPTED]
     [mail] = host.wait_for_mail(forged.tag)
     assert mail.fields("X-IDMX-Outside") and not mail.fields("DKIM-Signature")
 

@@ -131,7 +131,10 @@ def test_spam(both, stack):
 
 # Postfix counts no client that comes by XCLIENT, as all of Mailu's SMTP clients do.
 @pytest.mark.profiles(where=lambda profile: profile.__name__ != "Mailu")
-def test_a_sender_over_the_rate(both, stack):
+def test_a_sender_over_the_rate(both, stack, profile, request):
+    if profile == "proxmox":  # the only one that greylists an unknown user
+        reason = "the bridge asks again about a deferral, and each time counts against the rate"
+        request.applymarker(pytest.mark.xfail(reason=reason))
     stack.postconf(smtpd_client_message_rate_limit="2")
     stack.reload_postfix()
     try:

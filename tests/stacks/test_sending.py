@@ -155,9 +155,8 @@ def test_doctor_and_the_manual_say_what_real_mail_does(stack, peers, profile):
     columns = zip((users, "sendmail", "bounces", "forwards"), cells, strict=True)
     documented = {way: IN_THE_MANUAL[cell] for way, cell in columns if cell != "none"}
     assert documented == {way: route for way, route in real.items() if way != "465"}, said[users]
-    assert all(
-        setting in said[users] + (advice or "") for setting in re.findall("`(.+?)`", deciding)
-    )
+    for setting in re.findall("`(.+?)`", deciding):
+        assert setting in said[users] + (advice or "")
     assert ("direct_despite" in deciding) == bool(advice)
 
 

@@ -1,4 +1,4 @@
-"""Real Postfix, OpenDKIM, DNS and TLS in private namespaces. See docs/development.md."""
+"""Real Postfix, OpenDKIM, DNS and TLS in private namespaces. See docs/dev/development.md."""
 
 from tests.lab.lab import OUTSIDE, Lab
 from tests.lab.mail import Mail, compose, new_tag

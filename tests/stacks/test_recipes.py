@@ -1,4 +1,4 @@
-"""IDMX comes back after each stack has rewritten Postfix's files, as docs/regeneration.md says."""
+"""IDMX comes back after each stack has rewritten Postfix's files, as docs/stacks.md says."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import pytest
 
 from tests.lab.stacks import PROFILES
 
-MANUAL = Path(__file__).parents[2] / "docs" / "regeneration.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "stacks.md"
 
 
 def script(path, text):

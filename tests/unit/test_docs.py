@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("postfix-examples/**/*.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("postfix-examples/**/*.md")]
 
 
 def anchors(page):
@@ -23,7 +23,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_each_rule_names_a_test_that_exists():
-    named = re.findall(r"`(\S+\.py)::(\w+)`", (ROOT / "docs/conformance.md").read_text())
+    named = re.findall(r"`(\S+\.py)::(\w+)`", (ROOT / "docs/dev/conformance.md").read_text())
     assert len(named) > 50
     for path, test in named:
         assert f"def {test}(" in (ROOT / "tests" / path).read_text(), test
@@ -31,6 +31,6 @@ def test_each_rule_names_a_test_that_exists():
 
 def test_the_readme_lists_every_page():
     listed = re.findall(
-        r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text().split("## Manual")[1]
+        r"\((docs/[\w/-]+\.md)[#)]", (ROOT / "README.md").read_text().split("## Manual")[1]
     )
-    assert set(listed) == {page.name for page in ROOT.glob("docs/*.md")}
+    assert set(listed) == {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")}

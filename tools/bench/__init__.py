@@ -1,1 +1,1 @@
-"""IDMX beside SMTP on the same hosts. See docs/performance.md."""
+"""IDMX beside SMTP on the same hosts. See docs/dev/performance.md."""

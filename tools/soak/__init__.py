@@ -1,1 +1,1 @@
-"""Mail under faults, with every recipient accounted for. See docs/performance.md."""
+"""Mail under faults, with every recipient accounted for. See docs/dev/soak.md."""

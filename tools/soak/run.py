@@ -107,7 +107,7 @@ class Soak:
         yield from counts("Faults", Counter(fault.kind for fault in self.faults.record))
         yield from counts("Messages", Counter(map(_describe, self.messages)))
         yield from counts("Recipients", Counter({LOST: 0, **accounts.fates}))
-        yield f"Of these, {accounts.requeued:,} were requeued on the way."
+        yield f"Of these, {accounts.requeued:,} show a requeue in their header."
         yield f"{len(self.due_without_us):,} had to arrive while our daemons and files were gone."
         yield from counts("Duplicates", Counter(window for _, window, _ in accounts.duplicates))
         yield "\nDescriptors at rest and least memory, in the last two stretches:"

@@ -146,8 +146,6 @@ def _not_replayed(message, recipient, posted, later, witnesses):
         return witnesses.handed_over.get((recipient, later.handovers[0].id))
     if not later.key:
         return None
-    if posted.requeues != later.requeues:
-        return "it had been requeued"
     if posted.path != later.path and witnesses.fault_near([faults.MILTER], posted.origin.at):
         return "the milter died before it had noted its Received field"
     domain = recipient.rpartition("@")[2]

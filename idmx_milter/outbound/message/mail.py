@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice
 
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.identity import Identity, identify, identify_at_milter
@@ -107,19 +107,20 @@ class Mail:
         return None
 
     def as_first_posted(self) -> tuple[bytes, str | None]:
-        """Its header block, and a queue ID if no other message can have both.
+        """Its header block before any requeue, and a queue ID if no other message can have both.
 
         Short queue IDs are reused, but not within the second that a Received field names.
         """
-        head, identity, own = self.content.head, self.identity, self.own_received()
-        if own and self.queued:
-            received = list(filter(is_received, self.content.fields()))
-            requeues = len(list(takewhile(lambda hop: hop.requeued, self.trace.hops)))
-            for postfixs in received[: 1 + requeues]:
-                head = head.replace(postfixs + b"\r\n", b"", 1)
-            head = b"Received:%s\r\n" % own + head.replace(
-                b"%s:%s\r\n" % (POSTED_AS.encode(), own), b"", 1
-            )
+        identity, own, requeues = self.identity, self.own_received(), self.trace.requeues
+        is_postfixs = self.queued and identity.handles[requeues].proven
+        replaced = bool(own) and self.queued
+        added = requeues + replaced if is_postfixs or replaced else 0
+        head = self.content.head
+        for field in islice(filter(is_received, self.content.fields()), added):
+            head = head.replace(field + b"\r\n", b"", 1)
+        if replaced:
+            note = b"%s:%s\r\n" % (POSTED_AS.encode(), own)
+            head = b"Received:%s\r\n" % own + head.replace(note, b"", 1)
         if own or "z" in identity.submission_id:  # only long IDs have that letter
             return head, identity.submission_id
-        return head, identity.queue_id if self.queued and identity.handles[0].proven else None
+        return head, self.trace.hops[requeues].queue_id if is_postfixs else None

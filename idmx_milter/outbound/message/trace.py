@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from idmx_milter.postfix.settings import names
 from idmx_milter.protocol.response import parse_date
@@ -34,6 +35,11 @@ class Trace:
     def before_requeueing(self) -> list[Hop]:
         """Each hop under whose queue ID the message stood when it was requeued."""
         return [below for hop, below in zip(self.hops, self.hops[1:], strict=False) if hop.requeued]
+
+    @property
+    def requeues(self) -> int:
+        """How many hops at the top `postsuper -r` has put on an earlier one."""
+        return len(list(takewhile(lambda hop: hop.requeued, self.hops[:-1])))
 
 
 def is_received(field: bytes) -> bool:

@@ -40,11 +40,13 @@ def test_each_way_out_is_repeated(sender, routed, mx):
     assert not mx.mail()
 
 
-def test_a_direct_request_is_repeated_after_postsuper_r_too(sender, routed):
-    sender.configure(outbound={"direct": "auto"})
+@pytest.mark.parametrize("way", ["direct", "queued", "sendmail"])
+def test_a_request_is_repeated_after_postsuper_r_too(sender, routed, way):
+    sender.configure(outbound={"direct": "auto" if way == "direct" else "off"})
     receiver = routed(hang_up)
-    sender.send(to := f"bob@{receiver.domain}")
-    assert b"(postfix-idmx)" in receiver.posts[0].message
+    sender.send(to := f"bob@{receiver.domain}", **({"by": way} if way == "sendmail" else {}))
+    sender.wait_for_deferral(to, "no answer")
+    assert (b"(postfix-idmx)" in receiver.posts[0].message) == (way == "direct")
     queue_id = sender.wait_for_deferral(to, "no answer")["queue_id"]
     sender.milter.kill()
     sender.requeue(queue_id)

@@ -14,17 +14,22 @@ from idmx_milter.protocol.outcome import Kind, Outcome
 from idmx_milter.protocol.schedule import Schedule
 
 BOB, CAROL = "bob@b.test", "carol@b.test"
+POSTFIX_UID = 101
 
 
 def received(queue_id="A1", second=0):
     return f"Received: by a.test (Postfix) id {queue_id}; 1 Jan 2027 00:00:0{second} +0000\r\n"
 
 
+def picked_up(queue_id, user=POSTFIX_UID):
+    return received(queue_id).replace("(Postfix)", f"(Postfix, from userid {user})")
+
+
 def queued(head=None, body="Hello.", ident="A1"):
     content = MessageContent(None)
     content.feed(f"{received() if head is None else head}Subject: x\r\n\r\n{body}\r\n".encode())
     content.finish()
-    trace = read_trace(content.fields(), 0)
+    trace = read_trace(content.fields(), POSTFIX_UID)
     identity = identify("alice@a.test", content, trace, ident, keeps_received=head != "")
     return Mail(Address.parse("alice@a.test"), content, trace, identity, True, False, ())
 
@@ -54,12 +59,23 @@ def test_it_does_so_after_postfix_has_heard_of_some_recipients():
     assert keys(queued(), [BOB], [BOB]) == before[1:]
 
 
+@pytest.mark.parametrize("ident", ["A1", "", "4Zq1xw0Lk9z9sQ"])
+def test_a_requeue_changes_no_key(ident):
+    first = received(ident or "A1")
+    heads = [first, picked_up("B2") + first, picked_up("C3") + picked_up("B2") + first]
+    assert len({keys(queued(head, ident=ident))[0] for head in heads}) == 1
+
+
 def test_no_two_messages_share_a_key():
     messages = [
         queued(),
         queued(body="Other bytes."),
         queued(received("B2"), ident="B2"),
         queued(received(second=1)),  # the short ID is reused
+        # It is sent again with its old fields; then that copy is requeued.
+        queued(picked_up("B2", user=1000) + received(), ident=""),
+        queued(picked_up("D4") + received("C3") + received(), ident="C3"),
+        queued(picked_up("B2"), ident="B2"),
         *(queued("", ident=ident) for ident in ("A1", "A1", "", "")),
     ]
     assert len({keys(mail)[0] for mail in messages}) == len(messages)

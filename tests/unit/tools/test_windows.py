@@ -73,8 +73,6 @@ ALL_FAULTS = (
         (BOUNCED, BOUNCED, faults.SENDING_POSTFIX, POSTFIX_ALONE),
         (POSTED, POSTED, faults.RECEIVING_POSTFIX, POSTFIX_ALONE),
         (POSTED, later(HANDED), faults.LOST_ANSWERS, UNKNOWN_OUTCOME),
-        (POSTED, REQUEUED, faults.LEDGER, LEDGER_LOST),
-        (POSTED, REQUEUED, faults.EMPTIED, LEDGER_LOST),
     ],
 )
 def test_a_window_needs_its_fault_at_that_time(first, second, fault, expected):
@@ -108,16 +106,18 @@ def test_silence_counts_for_as_long_as_it_lasts():
 
 
 def test_a_lost_ledger_excuses_only_a_request_that_was_in_doubt_then():
-    again = REQUEUED
-    assert window(POSTED, again, [faults.CUT, fault_at(faults.LEDGER, 107)]) == LEDGER_LOST
-    assert window(POSTED, again, [fault_at(faults.LEDGER, 107)]) is None
-    assert window(POSTED, again, [faults.CUT, fault_at(faults.LEDGER, 120)]) is None
+    again = later(POSTED, key="k2", path=TRANSPORT)
+    for kind in (faults.LEDGER, faults.EMPTIED):
+        assert window(POSTED, again, [faults.MILTER, fault_at(kind, 107)]) == LEDGER_LOST
+        assert window(POSTED, again, [fault_at(kind, 107)]) is None
+        assert window(POSTED, again, [faults.MILTER, fault_at(kind, 120)]) is None
     assert window(RELAYED, later(POSTED), [faults.LEDGER]) is None
 
 
 def test_a_lost_ledger_excuses_no_new_key_for_the_same_request():
     lost = fault_at(faults.LEDGER, 107)
     assert window(POSTED, later(POSTED, key="k2"), [*ALL_FAULTS, lost]) is None
+    assert window(POSTED, REQUEUED, [*ALL_FAULTS, lost]) is None
     assert window(POSTED, later(RELAYED), [faults.CUT, lost]) is None
     from_queue = later(POSTED, key="k2", path=TRANSPORT)
     assert window(POSTED, from_queue, [faults.CUT, lost]) is None

@@ -29,6 +29,7 @@ RULE = rule.rule_text(())
 
 class Snapshot:
     postfix_uid = 100
+    header_checks_are_newer = False
 
     def __init__(self, directory, main):
         self.settings = self.routing = Settings(main, tuple(map(Service.parse, SERVICES)))

@@ -15,7 +15,7 @@ deb: $(DEB_WHEELS)/requirements.txt
 	@tools/scripts/install-packages $(DEB_BUILD_PACKAGES)
 	@rm -rf $(DEB_TREE) build/deb/postfix-idmx_* dist/postfix-idmx_*$(DEB_SUFFIX)_*.deb
 	@mkdir -p $(DEB_TREE) dist
-	@tar -c --exclude=__pycache__ idmx_milter policy_service packaging docs README.md \
+	@tar -c --exclude=__pycache__ idmx_milter policy_service packaging docs README.md CHANGELOG.md \
 		postfix-examples/behind-proxy | tar -xC $(DEB_TREE)
 	@cp -r packaging/debian $(DEB_WHEELS) $(DEB_TREE)
 	@sed -i '1s/)/$(DEB_SUFFIX))/' $(DEB_TREE)/debian/changelog

@@ -1,4 +1,4 @@
-"""The [inbound] table. docs/receiving.md explains each setting."""
+"""The [inbound] table. docs/configuration.md explains each setting."""
 
 import ipaddress
 from pathlib import Path

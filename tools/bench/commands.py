@@ -1,5 +1,6 @@
 """The row on the commands and on start-up, as the signing domains grow."""
 
+import signal
 import time
 from functools import partial
 
@@ -11,7 +12,7 @@ from tools.bench.speed import alternate
 def commands(rig, plan):
     """setup, doctor, status, key show and start-up with 1,000 signing domains against 1"""
     with rig.apart() as rig:
-        resolver.Resolver(rig.lab)
+        dns = resolver.Resolver(rig.lab)
         many, usual_rounds = max(2, plan.scaled(1000)), plan.brief().rounds
         counts = {f"{many:,} signing domains": many, "1 signing domain": 1}
         hosts = {label: _signing_host(rig, count) for label, count in counts.items()}
@@ -29,6 +30,11 @@ def commands(rig, plan):
         yield timed("Start-up of the milter and the policy daemon", _restart)
         for command in ("setup", "doctor", "status", "key show"):
             yield timed(f"`{command}`", lambda host, command=command: host.cli(*command.split()))
+        host = _signing_host(rig, count := max(3, plan.scaled(200)))
+        host.start()
+        dns.signal(signal.SIGSTOP)
+        taken = _milliseconds(lambda host: host.cli("doctor", check=False), host)
+        yield Result("`doctor`, resolver dead", Figure(f"{count} signing domains", [taken], " ms"))
 
 
 def _signing_host(rig, count):

@@ -1,7 +1,8 @@
-"""CPU time, from /proc."""
+"""CPU time and wake-ups, from /proc."""
 
 import contextlib
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -17,6 +18,16 @@ def cpu_seconds(pids):
             for pid in (path.parent.name, fields[1]):
                 ticks[int(pid)] += sum(map(int, fields[11:15]))
     return Counter({name: ticks[pid] * _TICK for name, pid in pids.items()})
+
+
+def wake_ups(pid):
+    """How often each thread has slept."""
+    slept = Counter()
+    for path in Path(f"/proc/{pid}/task").glob("*/status"):
+        with contextlib.suppress(OSError):
+            found = re.search(r"(?m)^voluntary_ctxt_switches:\s*(\d+)", path.read_text())
+            slept[path.parent.name] = int(found[1])
+    return slept
 
 
 def master_pid(host):

@@ -8,12 +8,17 @@ from idmx_milter.config.load import load_config
 from idmx_milter.inbound.store import sqlite_store
 from idmx_milter.outbound.delivery.pacing import MAX_IN_FLIGHT
 from idmx_milter.postfix.settings import names
+from idmx_milter.protocol.schedule import JITTER
 from idmx_milter.runtime.database import open_durable
 from tests.lab import answers, wait_for
 from tools.bench.clients import patience, submit
+from tools.bench.cpu import wake_ups
 from tools.bench.results import Figure, Result, cpu_times, rates
 from tools.bench.rig import FAR, IDMX, NEAR, SMTP, TRANSPORT, Destination, Sample, cpu
 from tools.bench.speed import alternate, throughput
+
+_SENDER = ("milter", "policy", "sending Postfix")
+_IDLE = 10  # seconds
 
 
 @contextlib.contextmanager
@@ -72,14 +77,20 @@ def _queue_managers_table(host):
 
 
 def backlog(rig, plan):
-    """20,000 messages queued in an outage and then drained, against 1,000"""
-    small, large = plan.scaled(1000), plan.scaled(20_000)
-    queued, drained = {}, {}
+    """20,000 messages queued in an outage, retried and drained, against 2,000"""
+    small, large = plan.scaled(2000), plan.scaled(20_000)
+    queued, retried, flushed, drained = stages = {}, {}, {}, {}
     for kind, count in ((SMTP, small), (IDMX, small), (IDMX, large)):
-        label = f"{kind}, {count:,}"
-        queued[label], drained[label] = ([sample] for sample in _outage(rig, kind, count))
-    _, few, many = cpu_times(queued, ("milter", "policy", "sending Postfix")).values()
-    yield Result("Sender's CPU to queue a message in an outage", many, few)
+        for stage, sample in zip(stages, _outage(rig, kind, count), strict=True):
+            if sample:
+                stage[f"{kind}, {count:,}"] = [sample]
+    work = "Sender's CPU for a message in an outage"
+    _, few, many = cpu_times(queued, _SENDER).values()
+    yield Result(f"{work}: to queue it", many, few)
+    few, many = cpu_times(retried, _SENDER).values()
+    yield Result(f"{work}: in a round of our retries", many, few)
+    smtp, few, many = cpu_times(flushed, _SENDER).values()
+    yield from (Result(f"{work}: in a queue run of Postfix's", ours, smtp) for ours in (few, many))
     smtp, few, many = rates(drained).values()
     yield Result("Draining the queue, 50 ms round trip", few, smtp)
     yield Result("Draining the queue, 50 ms round trip", many, few)
@@ -92,16 +103,28 @@ def _outage(rig, kind, count):
     def waiting():
         return any(any((sender.queue_dir / name).iterdir()) for name in ("incoming", "active"))
 
+    def until_all_are_deferred(action):
+        before, began = cpu(route), time.monotonic()
+        action()
+        wait_for(lambda: not waiting(), f"{count} deferrals", patience(count))
+        elapsed = time.monotonic() - began
+        return Sample(count, elapsed, elapsed, cpu(route) - before)
+
+    def flush():
+        logged = sender.maillog.stat().st_size
+        sender.tool("postqueue", "-f")
+        wait_for(lambda: sender.maillog.stat().st_size > logged, "the queue run to begin")
+
     link.kill()
-    before, began = cpu(route), time.monotonic()
-    submit(sender, FAR, count)
-    wait_for(lambda: not waiting(), f"{count} deferrals", patience(count))
-    elapsed = time.monotonic() - began
-    queued = Sample(count, elapsed, elapsed, cpu(route) - before)
+    queued, retried = until_all_are_deferred(lambda: submit(sender, FAR, count)), None
+    if kind == IDMX:
+        first_retry = load_config(sender.config_file).outbound.schedule.first_retry
+        retried = until_all_are_deferred(lambda: time.sleep(first_retry * (1 + JITTER)))
+    flushed = until_all_are_deferred(flush)
     link.start()
     drained = rig.measure(route, count, lambda: sender.tool("postqueue", "-f"))
     sender.stop()
-    return queued, drained
+    return queued, retried, flushed, drained
 
 
 def stalled(rig, plan):
@@ -152,10 +175,15 @@ def _receiver_with_records(rig, count):
 
 
 def memory(rig, plan):
-    """memory of the three daemons, idle after all the rows before it"""
+    """memory of the three daemons and the milter's wake-ups, idle after all the rows before it"""
     route = rig.route(IDMX, NEAR)
     rig.many(route, plan.scaled(200))
     daemons = (route.sender.milter, route.sender.policy, route.receiver.host.bridge)
+    time.sleep(_IDLE * plan.scale)
+    before = wake_ups(route.sender.milter.pid)
+    time.sleep(_IDLE * plan.scale)
+    woken = (wake_ups(route.sender.milter.pid) - before).total() / (_IDLE * plan.scale)
+    yield Result("Wake-ups, idle", Figure("milter", [woken], "/s"))
     sizes = [daemon.memory() / 2**20 for daemon in daemons]
     label = "milter {:.0f}, policy {:.0f}, bridge {:.0f}".format(*sizes)
     yield Result("Resident memory, idle", Figure(label, [sum(sizes)], " MiB"))

@@ -20,7 +20,7 @@ _SLOW_ANSWER = 6  # seconds, which is longer than the milter waits
 def legacy(rig, plan):
     """throughput to a domain without IDMX, product on against off"""
     routes = {label: rig.route(kind, LEGACY) for label, kind in KINDS.items()}
-    rate = rates(throughput(rig, routes, plan, 800, settled=False))
+    rate = rates(throughput(rig, routes, plan.thorough(), 800, settled=False))
     yield Result("Throughput to a domain without IDMX", *rate.values())
 
 

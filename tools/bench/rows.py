@@ -29,5 +29,9 @@ class Plan:
         """For a row whose time is mostly delays, and so varies little."""
         return replace(self, rounds=min(self.rounds, 2))
 
+    def thorough(self):
+        """For a row that looks for a small difference."""
+        return replace(self, rounds=2 * self.rounds - 1)
+
 
 QUICK = Plan(rounds=1, scale=0.1, quick=True)

@@ -6,8 +6,6 @@ import logging
 import time
 from pathlib import Path
 
-from prometheus_client import Counter
-
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.config.load import reload_config, require_sending
 from idmx_milter.config.model import Config
@@ -19,7 +17,6 @@ from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, require_direc
 from idmx_milter.runtime.deadline import die_when_hung
 from idmx_milter.runtime.errors import Fatal
 from idmx_milter.runtime.maillog import start_logging
-from idmx_milter.runtime.metrics import serve_metrics
 from idmx_milter.runtime.stamps import inode_of
 from policy_service.follower import Follower
 from policy_service.memcache import Connection
@@ -27,8 +24,7 @@ from policy_service.table import Table
 
 log = logging.getLogger(__name__)
 
-_LOOKUPS = Counter("idmx_policy_lookups", "Transport lookups by their answer", ["answer"])
-_FOUND, _NOT_FOUND = _LOOKUPS.labels("ok"), _LOOKUPS.labels("notfound")
+_ANSWERS = {"ok": 0, "notfound": 0}
 _LONGEST_HANG = 2  # each lookup costs the queue manager a second meanwhile
 _LEAVE_WITHIN = 1
 
@@ -49,7 +45,10 @@ async def run_policy(config: Config) -> None:
         backlog=1024,
     )
     chores.every(0.5, "our socket", functools.partial(_give_way, daemon, path, inode_of(path)))
-    chores.every(3600, "metrics", functools.partial(_serve_metrics, config))
+    if config.metrics:
+        from policy_service.metrics import publish  # its library would add a fifth to our memory
+
+        chores.every(3600, "metrics", publish(config.metrics, _ANSWERS))
 
     async def reload() -> None:
         require_sending(new := await asyncio.to_thread(reload_config, config))
@@ -70,9 +69,9 @@ def _route(table: Table, follower: Follower, key: str, addresses: list[str]) -> 
     if not (domain := _domain(key)):
         return None
     if table.routes(domain, addresses):
-        _FOUND.inc()
+        _ANSWERS["ok"] += 1
         return names.route_for(domain)
-    _NOT_FOUND.inc()
+    _ANSWERS["notfound"] += 1
     follower.tell_of(domain)
     return None
 
@@ -90,9 +89,3 @@ async def _give_way(daemon: Daemon, path: Path, ours: int | None) -> None:
         raise Fatal(f"{path} was deleted")
     if found != ours:
         daemon.stop()
-
-
-async def _serve_metrics(config: Config) -> None:
-    """As a chore it is tried again while the port is still the predecessor's."""
-    serve_metrics(config.metrics, "policy")
-    await asyncio.Event().wait()

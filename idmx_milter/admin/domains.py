@@ -15,7 +15,7 @@ from idmx_milter.postfix.routing.hosting import DomainListing
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.protocol.domain import Domain, parents
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 
 _NAMED = 3
 

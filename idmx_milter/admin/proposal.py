@@ -8,7 +8,7 @@ from idmx_milter.postfix.routing import hosting
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.syntax import table_type
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.runtime.errors import OperatorError
 
 

@@ -23,7 +23,8 @@ from idmx_milter.outbound.control import ask_daemon
 from idmx_milter.postfix.settings.instance import Postfix
 from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import KeyId, KeyRecordError, format_record, select_key
+from idmx_milter.protocol.key_id import KeyId
+from idmx_milter.protocol.key_record import KeyRecordError, format_record, select_key
 from idmx_milter.runtime.errors import OperatorError
 
 EXAMPLES = """\

@@ -33,7 +33,7 @@ from idmx_milter.postfix.settings.instance import Postfix, PostfixError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.sockets import listening_process
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.runtime.errors import OperatorError
 
 EXAMPLES = """\

@@ -18,7 +18,7 @@ from idmx_milter.config.model import (
 )
 from idmx_milter.config.table import Table
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.protocol.schedule import Schedule
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.errors import OperatorError

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.protocol.schedule import Schedule
 from idmx_milter.runtime.listen import Listen
 

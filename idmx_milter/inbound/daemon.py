@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import logging
 import time
 from collections.abc import Callable
@@ -30,6 +29,7 @@ from idmx_milter.postfix.settings.names import KEEPER_SOCKET
 from idmx_milter.runtime.chores import Chores
 from idmx_milter.runtime.daemon import Daemon, InstanceLock, only_instance
 from idmx_milter.runtime.errors import OperatorError
+from idmx_milter.runtime.memory import return_memory
 from idmx_milter.runtime.metrics import serve_metrics
 from idmx_milter.runtime.state_directory import own_directory
 
@@ -100,7 +100,7 @@ class Bridge:
         chores.every(CHORE_INTERVAL, "connections", self.port.thin)
         chores.every(CHORE_INTERVAL, "the keeper's socket", self._listen_as_keeper)
         chores.every(CHORE_INTERVAL, "the lock", lock.keep)
-        chores.every(5 * CHORE_INTERVAL, "memory", _return_memory)
+        chores.every(5 * CHORE_INTERVAL, "memory", return_memory)
         during_drain.every(CHORE_INTERVAL, "store", self._maintain_store)
         during_drain.every(2 * CHORE_INTERVAL, "counts", self._save_notes)
         await daemon.serve(self._reload)
@@ -181,12 +181,6 @@ async def _open_store(config: Config) -> Store:
     except StoreError:
         pass  # logged by the first round of upkeep; senders get 503 until it is there
     return store
-
-
-async def _return_memory() -> None:
-    """glibc keeps the buffers of past uploads until it is asked. musl does not."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 async def _until(condition: Callable[[], bool], timeout: float) -> None:

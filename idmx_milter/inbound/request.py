@@ -13,7 +13,7 @@ from idmx_milter.config.model import Inbound
 from idmx_milter.inbound.refusal import Code, Refusal
 from idmx_milter.protocol.components import RequestHead
 from idmx_milter.protocol.envelope import Envelope
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Read = Callable[[], Awaitable[bytes]]

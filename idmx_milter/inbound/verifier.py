@@ -11,7 +11,8 @@ from idmx_milter.inbound.request import HttpRequest
 from idmx_milter.inbound.store.base import Store
 from idmx_milter.net import resolver
 from idmx_milter.protocol import problems
-from idmx_milter.protocol.key_record import KeyId, KeyRecordError, select_key
+from idmx_milter.protocol.key_id import KeyId
+from idmx_milter.protocol.key_record import KeyRecordError, select_key
 from idmx_milter.protocol.signature import Claim, SignatureError, read_claim
 from idmx_milter.runtime.caches import LookupCache
 

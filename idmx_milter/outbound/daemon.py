@@ -33,6 +33,7 @@ from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
 from idmx_milter.runtime.deadline import die_when_hung
 from idmx_milter.runtime.errors import Fatal
 from idmx_milter.runtime.maillog import start_logging
+from idmx_milter.runtime.memory import return_memory
 from idmx_milter.runtime.metrics import serve_metrics
 
 log = logging.getLogger(__name__)
@@ -153,7 +154,8 @@ class _Sender:
         chores.every(1, "discovery's files", upkeep.watch_files)
         chores.every(1, "outbound.only", upkeep.look_up_named)
         chores.every(1, "reviewing routes", upkeep.review)
-        chores.every(0.5, "refreshing routes", upkeep.refresh)
+        chores.every(1, "refreshing routes", upkeep.refresh)
+        chores.every(5, "memory", return_memory)
         chores.every(3600, "forgetting routes", upkeep.forget_unused)
         chores.every(0, "ending routes", partial(self._parts.routes.withdraw_ended, *holds))
         self._engine.start_chores(chores)

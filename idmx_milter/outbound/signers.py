@@ -11,7 +11,7 @@ from idmx_milter.postfix.settings.instance import PostfixError
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
 from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.protocol.signature import Signer
 from idmx_milter.runtime.caches import LookupCache, SingleFlight, TtlCache
 from idmx_milter.runtime.errors import OperatorError

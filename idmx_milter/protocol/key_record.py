@@ -1,16 +1,11 @@
-"""Key names and the TXT records that publish keys (signing §2.4, §4)."""
+"""The TXT records that publish keys (signing §4)."""
 
 import base64
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from idmx_milter.protocol.domain import MAX_LENGTH, Domain, parse_domain
-from idmx_milter.protocol.text import sanitize
-
-_SELECTOR = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
 _IS_IDMX = re.compile(rb"\s*v\s*=\s*IDMX1\s*(?:;|\Z)")
 # RFC 6376 §3.2: tag-name = ALPHA *ALNUMPUNC
 _TAG_NAME = re.compile(rb"[A-Za-z][A-Za-z0-9_]*")
@@ -18,26 +13,6 @@ _TAG_NAME = re.compile(rb"[A-Za-z][A-Za-z0-9_]*")
 
 class KeyRecordError(ValueError):
     """No usable key: missing, malformed or revoked."""
-
-
-@dataclass(frozen=True, slots=True)
-class KeyId:
-    selector: str
-    domain: Domain
-
-    def __post_init__(self) -> None:
-        if not _SELECTOR.fullmatch(self.selector) or len(str(self)) > MAX_LENGTH:
-            raise ValueError(f"'{sanitize(self.selector, 80)}' is not a selector such as 's1'")
-
-    def __str__(self) -> str:
-        return f"{self.selector}._idmxkey.{self.domain}"
-
-    @classmethod
-    def parse(cls, text: str) -> "KeyId":
-        selector, marker, domain = text.partition("._idmxkey.")
-        if not marker or text != text.lower():
-            raise ValueError("keyid must be <selector>._idmxkey.<domain> in lower case")
-        return cls(selector, parse_domain(domain))
 
 
 def format_record(key: Ed25519PublicKey) -> str:

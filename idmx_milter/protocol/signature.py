@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from idmx_milter.protocol.components import Components, RequestHead
 from idmx_milter.protocol.digest import format_digest, parse_digest
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.text import sanitize
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 
 # How far into an Authentication-Results field its authserv-id is looked for.
 _LOOKAHEAD = 4096

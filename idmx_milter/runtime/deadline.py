@@ -33,11 +33,12 @@ def die_when_hung(seconds: int) -> None:
     if library.timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(timer)):
         raise OSError(ctypes.get_errno(), f"timer_create: {os.strerror(ctypes.get_errno())}")
     once = (ctypes.c_long * 4)(0, 0, seconds, 0)  # struct itimerspec
+    step = min(1, seconds / 8)
     faulthandler.register(signal.SIGALRM)
 
     def postpone() -> None:
         library.timer_settime(timer, 0, once, None)
         signal.setitimer(signal.ITIMER_REAL, seconds - 0.1)  # prints where it hangs, before the end
-        loop.call_later(seconds / 8, postpone)
+        loop.call_later(step - loop.time() % step, postpone)  # it shares the chores' wake-up
 
     postpone()

@@ -10,7 +10,8 @@ from idmx_milter.protocol.capabilities import MAX_CACHE_AGE, Capabilities, cache
 from idmx_milter.protocol.components import RequestHead
 from idmx_milter.protocol.domain import spellings, typed_domain
 from idmx_milter.protocol.envelope import Envelope, EnvelopeError
-from idmx_milter.protocol.key_record import KeyId, KeyRecordError, format_record, select_key
+from idmx_milter.protocol.key_id import KeyId
+from idmx_milter.protocol.key_record import KeyRecordError, format_record, select_key
 from idmx_milter.protocol.mailbox import Mailbox, unquote
 from idmx_milter.protocol.outcome import Kind, read_answer
 from idmx_milter.protocol.response import LONGEST_WAIT, Response

@@ -20,7 +20,7 @@ from idmx_milter.net.https import Https, NoResponse, Peer
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.protocol.capabilities import CAPABILITIES_PATH, Capabilities
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.signature import MESSAGES_PATH, Content, Signer
 from idmx_milter.runtime.listen import Listen

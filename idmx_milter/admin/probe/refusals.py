@@ -10,7 +10,7 @@ from idmx_milter.admin.probe.report import Rule
 from idmx_milter.admin.probe.session import ProbeSession
 from idmx_milter.protocol.capabilities import Capabilities
 from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_record import KeyId
+from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.protocol.problems import INVALID_REQUEST, INVALID_SIGNATURE, POLICY_REJECTED
 from idmx_milter.protocol.signature import Signer
 

@@ -14,7 +14,8 @@ from idmx_milter.inbound.admission import Pace
 from idmx_milter.inbound.store.base import Record
 from idmx_milter.inbound.store.sqlite_store import FILE_NAME, SqliteStore
 from idmx_milter.net import resolver
-from idmx_milter.protocol.key_record import KeyId, format_record
+from idmx_milter.protocol.key_id import KeyId
+from idmx_milter.protocol.key_record import format_record
 from idmx_milter.runtime.caches import LookupCache
 from tests.formats.idempotency import FORMATS, RECORDS, UNKNOWN_USERS
 

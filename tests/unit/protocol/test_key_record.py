@@ -3,7 +3,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hypothesis import given
 from hypothesis import strategies as st
 
-from idmx_milter.protocol.key_record import KeyId, KeyRecordError, format_record, select_key
+from idmx_milter.protocol.key_id import KeyId
+from idmx_milter.protocol.key_record import KeyRecordError, format_record, select_key
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32)).public_key()
 RECORD = format_record(KEY)

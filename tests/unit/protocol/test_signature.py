@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from idmx_milter.protocol.components import Components, RequestHead
 from idmx_milter.protocol.digest import format_digest, parse_digest
-from idmx_milter.protocol.key_record import KeyId, KeyRecordError, format_record, select_key
+from idmx_milter.protocol.key_id import KeyId
+from idmx_milter.protocol.key_record import KeyRecordError, format_record, select_key
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.signature import Content, SignatureError, Signer, read_claim
 

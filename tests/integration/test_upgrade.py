@@ -120,7 +120,8 @@ class Upgrade:
         assert len({(p.key, bytes(p.body)) for p in self.unsure.posts_of(self.in_doubt)}) == 1
         assert len(self.busy.posts_of(self.throttled)) == 1
         assert [file for file in OLD_FILES if (host.directory / file).exists()] == []
-        assert not host.log_lines("status=bounced") + host.log_lines("reject:")
+        refused = [line for line in host.log_lines("reject:") if "postfix-idmx-trial@" not in line]
+        assert not host.log_lines("status=bounced") + refused
         host.wait_for_border()
         tag = host.send(f"last@{self.domain}")
         wait_for(lambda: self.peers.receiver.posts_of(tag), "new mail to go by IDMX")

@@ -59,11 +59,12 @@ def test_spf_is_checked_for_the_address_of_the_senders_own_transport(lab, host, 
     assert f"gives 'fail' for {own}, by IDMX as by SMTP" in said(host, "spf")
 
 
-def test_spf_is_checked_for_an_ip_version_that_only_an_endpoint_needs(lab, host, change):
-    six = lab.new_address(version=6)
+def test_spf_is_checked_for_an_ip_version_that_only_an_endpoint_needs(lab, change):
+    """On a host of its own, which remembers the endpoint afterwards."""
+    host, six = lab.host("dual.test", sends=True), lab.new_address(version=6)
     change.postfix(host, smtp_bind_address6=six)
-    change.dns("a.test", "TXT", f'"v=spf1 ip4:{host.address} -all"')
-    objection = f"the SPF record of a.test gives 'fail' for {six}"
+    change.dns("dual.test", "TXT", f'"v=spf1 ip4:{host.address} -all"')
+    objection = f"the SPF record of dual.test gives 'fail' for {six}"
     assert said(host, "spf").startswith(f"note: {objection}")
     lab.receiver("six.test", version=6)
     change.config(host, outbound={"only": ["six.test"]})

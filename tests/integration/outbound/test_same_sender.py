@@ -67,7 +67,7 @@ def test_the_endpoint_meets_postfixs_trust_or_the_mail_goes_by_smtp(lab, scene, 
         assert client_of(scene, good)
         scene.host.send(to := f"bob@{other.domain}")
         scene.host.wait_for_log(to, "handed to SMTP", "does not meet Postfix's TLS policy")
-    assert not other.gets + other.posts
+        assert not other.gets + other.posts
 
 
 def test_only_does_not_override_a_tls_policy(scene):

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 IDLE_REFRESH = 6 * 3600
 _IN_USE_FOR = 3600  # a route used this recently is refreshed before its record expires
 ROUTE_GRACE = 600  # how long a route outlives a refresh that did not happen
-_DECISION_LIFETIME = 1
+_DECISION_LIFETIME = 5
 
 
 class Discovery:
@@ -129,7 +129,8 @@ class Discovery:
         except (sqlite3.Error, OSError) as error:
             log.warning("%s: cannot store the route: %s", domain, error)
         if decision.choice is Choice.IDMX:
-            self._decisions.set((domain, snapshot), decision, _DECISION_LIFETIME)
+            lifetime = min(_DECISION_LIFETIME, max(1, announcement.expires - time.time()))
+            self._decisions.set((domain, snapshot), decision, lifetime)
         else:
             self._decisions.forget((domain, snapshot))
         return decision

@@ -27,7 +27,7 @@ from idmx_milter.inbound.store.sqlite_store import SqliteStore
 from idmx_milter.inbound.verifier import Verifier
 from idmx_milter.postfix.settings.names import KEEPER_SOCKET
 from idmx_milter.runtime.chores import Chores
-from idmx_milter.runtime.daemon import Daemon, InstanceLock, only_instance
+from idmx_milter.runtime.daemon import Daemon, InstanceLock, only_instance, work_in_batches
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.memory import return_memory
 from idmx_milter.runtime.metrics import serve_metrics
@@ -45,6 +45,7 @@ _fixed_at_start = attrgetter("listen", "tls", "store", "store_persistence")
 
 async def serve(config: Config) -> None:
     inbound = inbound_of(config)
+    work_in_batches()
     daemon = Daemon(config.path, config.testing)
     keeper = ResultKeeper()
     context = LiveContext(config, keeper)

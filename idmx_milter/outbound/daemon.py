@@ -29,7 +29,7 @@ from idmx_milter.postfix.settings.snapshot import SnapshotWatcher
 from idmx_milter.postfix.sockets import listening_process
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.runtime.chores import Chores
-from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
+from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance, work_in_batches
 from idmx_milter.runtime.deadline import die_when_hung
 from idmx_milter.runtime.errors import Fatal
 from idmx_milter.runtime.maillog import start_logging
@@ -48,6 +48,7 @@ async def run_sender(config: Config) -> int:
     live, watcher = LiveConfig(config), SnapshotWatcher(Postfix(config.postfix_dir))
     settings = watcher.snapshot.settings
     require_sending(config)
+    work_in_batches()
     with only_instance(settings.socket_directory, "milter"):
         start_logging("milter", settings["myhostname"], settings.postlog_socket)
         serve_metrics(config.metrics, "milter")
@@ -75,6 +76,7 @@ class _Sender:
             DirectDelivery(
                 live, watcher, ports, engine.dispatcher, pacing, parts.feed.served_since
             ),
+            engine.early,
             engine.counts,
         )
         self._milter_failed = False
@@ -115,7 +117,7 @@ class _Sender:
 
     async def _serve_lmtp(self, name: str) -> asyncio.Server:
         engine, spool = self._engine, self._live.current.outbound_dir
-        parts = (engine.dispatcher, self._watcher, engine.faults, spool)
+        parts = (engine.dispatcher, engine.early, self._watcher, engine.faults, spool)
         return await asyncio.get_running_loop().create_unix_server(
             partial(LmtpSession, *parts, for_receipts=name == names.RECEIPT_SOCKET),
             sock=self._socket(name),
@@ -155,6 +157,7 @@ class _Sender:
         chores.every(1, "outbound.only", upkeep.look_up_named)
         chores.every(1, "reviewing routes", upkeep.review)
         chores.every(1, "refreshing routes", upkeep.refresh)
+        chores.every(5, "connections", self._parts.https.forget_unused)
         chores.every(5, "memory", return_memory)
         chores.every(3600, "forgetting routes", upkeep.forget_unused)
         chores.every(0, "ending routes", partial(self._parts.routes.withdraw_ended, *holds))

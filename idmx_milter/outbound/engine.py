@@ -9,6 +9,7 @@ from idmx_milter.discovery.parts import DiscoveryParts
 from idmx_milter.outbound.counts import HELD, REQUIRED_WAITING, Counts
 from idmx_milter.outbound.delivery import schema
 from idmx_milter.outbound.delivery.dispatcher import Dispatcher
+from idmx_milter.outbound.delivery.early_connection import EarlyConnection
 from idmx_milter.outbound.delivery.fallback import Fallback
 from idmx_milter.outbound.delivery.faults import LocalFaults
 from idmx_milter.outbound.delivery.ledger import Ledger
@@ -51,6 +52,7 @@ class Engine:
             live, ledger, waker, reasons, poster, self.fallback, self.counts, self.faults
         )
         self.dispatcher = Dispatcher(runner, self.faults)
+        self.early = EarlyConnection(parts)
         self._waker, self._survey = waker, QueueSurvey(live, ledger, waker, queue)
         HELD.set_function(waker.alarms.__len__)
         REQUIRED_WAITING.set_function(lambda: sum(a.required for a in list(waker.alarms.values())))

@@ -64,6 +64,13 @@ class Daemon:
                 log.info("reloaded %s", self._config_path)
 
 
+def work_in_batches() -> None:
+    """On a busy host, an event then no longer interrupts Postfix. Later threads inherit it."""
+    with contextlib.suppress(OSError):  # musl and some containers refuse it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 async def _feed_watchdog() -> None:
     if microseconds := int(os.environ.get("WATCHDOG_USEC", 0)):
         while True:

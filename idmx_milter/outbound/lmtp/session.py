@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from idmx_milter.outbound.delivery.dispatcher import Dispatcher, Reports
+from idmx_milter.outbound.delivery.early_connection import EarlyConnection
 from idmx_milter.outbound.delivery.faults import LocalFaults
 from idmx_milter.outbound.delivery.runner import Report
 from idmx_milter.outbound.delivery.state import State
@@ -57,12 +58,14 @@ class LmtpSession(asyncio.Protocol):
     def __init__(
         self,
         dispatcher: Dispatcher,
+        early: EarlyConnection,
         watcher: SnapshotWatcher,
         faults: LocalFaults,
         spool_directory: Path,
         for_receipts: bool,
     ) -> None:
         self._dispatcher = dispatcher
+        self._early = early
         self._watcher = watcher
         self._faults = faults
         self._spool_directory = spool_directory
@@ -157,8 +160,8 @@ class LmtpSession(asyncio.Protocol):
         transaction = self._transaction
         assert transaction
         try:
-            if not transaction.failure:
-                transaction.content.feed(data.content)
+            if not transaction.failure and transaction.content.feed(data.content):
+                self._early.open(domain for domain, _ in transaction.recipients)
         except OSError as error:
             transaction.failure = error.with_traceback(None)
             transaction.content.body.close()

@@ -8,6 +8,7 @@ from pathlib import Path
 from idmx_milter.runtime.spool import Spool
 
 MAX_HEAD = 256 * 1024
+LARGE = 1024 * 1024
 
 _FIELD_START = re.compile(rb"\r\n(?![ \t])")
 
@@ -28,19 +29,20 @@ class MessageContent:
     def size(self) -> int:
         return len(self.head) + self.body.size
 
-    def feed(self, data: bytes) -> None:
-        """Raises OSError when the disk is full."""
+    def feed(self, data: bytes) -> bool:
+        """Whether this piece has made it large. Raises OSError when the disk is full."""
         if (unsplit := self._unsplit) is not None:
             searched = max(0, len(unsplit) - 3)
             unsplit += data
             end = unsplit.find(b"\r\n\r\n", searched, MAX_HEAD + 2)
             if end < 0 and len(unsplit) <= MAX_HEAD + 2:
-                return
+                return False
             self.head_too_long = end < 0
             split = 2 if self.head_too_long else end + 4
             self.head, data, self._unsplit = bytes(unsplit[2:split]), bytes(unsplit[split:]), None
         self._hash.update(data)
         self.body.write(data)
+        return self.body.size - len(data) < LARGE <= self.body.size
 
     def prepend(self, field: bytes) -> None:
         """Once all of the head has been fed, and before `finish`."""

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import milter
 
 from idmx_milter.outbound.counts import Counts, MailPath
+from idmx_milter.outbound.delivery.early_connection import EarlyConnection
 from idmx_milter.outbound.message.content import MessageContent
 from idmx_milter.outbound.message.mail import POSTED_AS, domain_of
 from idmx_milter.outbound.milter.allowance import Allowances
@@ -71,12 +72,14 @@ class Milter:
         triage: Triage,
         prefetch: RoutePrefetch,
         direct: DirectDelivery,
+        early: EarlyConnection,
         counts: Counts,
     ) -> None:
         self._triage = triage
         self._prefetch = prefetch
         self._allowances = Allowances()
         self._direct = direct
+        self._early = early
         self._counts = counts
         self._loop = asyncio.get_running_loop()
         self.accepting = True
@@ -175,8 +178,8 @@ class Milter:
         return self._body(context, b"\r\n")
 
     def _body(self, context: Context, chunk: bytes) -> int:
-        if submission := context.getpriv().submission:
-            submission.content.feed(chunk)
+        if (submission := context.getpriv().submission) and submission.content.feed(chunk):
+            self._early.open(target.domain for target in submission.targets)
         return int(milter.NOREPLY)
 
     def _eom(self, context: Context) -> int:

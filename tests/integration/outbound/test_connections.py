@@ -124,3 +124,16 @@ def test_a_slow_upload_and_a_slow_answer_are_not_cut(sender, routed):
     for receiver in cases:
         sent_without_deferral(sender, receiver)
         assert len(receiver.posts) == 1
+
+
+@pytest.mark.parametrize("by", ["submit", "sendmail"])
+def test_a_connection_is_opened_while_postfix_hands_a_large_message_over(sender, routed, by):
+    receiver = routed(accept)
+    sender.send(f"bob@{receiver.domain}", by=by)
+    sent_without_deferral(sender, receiver)
+    asked = len(receiver.gets)
+    tag = sender.send(f"bob@{receiver.domain}", 5 * LARGE, by=by)
+    sent_without_deferral(sender, receiver, 2)
+    [early] = wait_for(lambda: receiver.gets[asked:], "the early request")
+    assert early.connection is not receiver.posts[0].connection
+    assert [post.message.endswith(5 * LARGE) for post in receiver.posts_of(tag)] == [True]

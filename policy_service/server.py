@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from idmx_milter.config.live import LiveConfig
@@ -24,7 +25,6 @@ from policy_service.table import Table
 
 log = logging.getLogger(__name__)
 
-_ANSWERS = {"ok": 0, "notfound": 0}
 _LONGEST_HANG = 2  # each lookup costs the queue manager a second meanwhile
 _LEAVE_WITHIN = 1
 
@@ -39,16 +39,13 @@ async def run_policy(config: Config) -> None:
     chores.every(0, "following the milter", follower.run)
     await follower.is_ready.wait()
     path, connections = settings.queue_directory / names.POLICY_SOCKET, set[Connection]()
+    route = functools.partial(_route, table, follower, _start_counting(config, chores))
     server = await asyncio.get_running_loop().create_unix_server(
-        functools.partial(Connection, functools.partial(_route, table, follower), connections),
+        functools.partial(Connection, route, connections),
         sock=listen_for_postfix(path),
         backlog=1024,
     )
     chores.every(0.5, "our socket", functools.partial(_give_way, daemon, path, inode_of(path)))
-    if config.metrics:
-        from policy_service.metrics import publish  # its library would add a fifth to our memory
-
-        chores.every(3600, "metrics", publish(config.metrics, _ANSWERS))
 
     async def reload() -> None:
         require_sending(new := await asyncio.to_thread(reload_config, config))
@@ -65,13 +62,23 @@ async def run_policy(config: Config) -> None:
         await asyncio.sleep(0.01)
 
 
-def _route(table: Table, follower: Follower, key: str, addresses: list[str]) -> str | None:
+def _start_counting(config: Config, chores: Chores) -> Callable[[bool], None]:
+    if not config.metrics:
+        return lambda found: None
+    from policy_service import metrics  # its library would add a fifth to our memory
+
+    chores.every(3600, "metrics", functools.partial(metrics.serve, config.metrics))
+    return metrics.count
+
+
+def _route(
+    table: Table, follower: Follower, count: Callable[[bool], None], key: str, addresses: list[str]
+) -> str | None:
     if not (domain := _domain(key)):
         return None
-    if table.routes(domain, addresses):
-        _ANSWERS["ok"] += 1
+    count(found := table.routes(domain, addresses))
+    if found:
         return names.route_for(domain)
-    _ANSWERS["notfound"] += 1
     follower.tell_of(domain)
     return None
 

@@ -14,7 +14,7 @@ from idmx_milter.outbound.counts import MailPath
 
 DAEMON_MODULES = (
     "idmx_milter.outbound.daemon",
-    "policy_service.server",
+    "policy_service.metrics",
     "idmx_milter.inbound.daemon",
 )
 ROOT = Path(__file__).parents[3]

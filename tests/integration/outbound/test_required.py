@@ -113,3 +113,14 @@ def test_it_waits_and_then_bounces_with_the_reason(lab, sender, mx, clock):
         )
         assert not mx.mail(tag)
     wait_for(lambda: waiting() == 0)
+
+
+def test_the_manuals_steps_to_stop_sending_release_it(lab, up, mx):
+    host = lab.host("off.test", sends=True, config={"outbound": {"require": ["blocked.test"]}})
+    queued = host.send("bob@blocked.test")
+    host.wait_for_deferral("bob@blocked.test", "connect to idmx.blocked.test")
+    host.configure(outbound={"mode": "off", "require": None})
+    host.cli("setup")
+    host.tool("postqueue", "-f")
+    mx.wait_for_mail(queued)
+    mx.wait_for_mail(host.send("carol@blocked.test"))

@@ -37,7 +37,8 @@ class Soak:
 
     def run(self):
         """A daemon that is killed cannot grow, so the kills end and the same processes go on."""
-        self._stretch(0, 40, without=())
+        # With a kill every few seconds, IDMX is down for most of the time.
+        self._stretch(0, 40, without=(), share_of_rate=0.5)
         blackout = None if faults.BLACKOUT in self._without else self._send_through_blackout
         self._stretch(40, 60, (*_TO_US, *_HINDER_SMTP), blackout)
         for stretch in (
@@ -47,10 +48,11 @@ class Soak:
         ):
             self.usage.append(upkeep.usage_over(self.scene, stretch))
 
-    def _stretch(self, start, end, without, send=None):
+    def _stretch(self, start, end, without, send=None, share_of_rate=1):
         began, messages = time.monotonic(), _part(self.messages, start, end)
-        with self.faults.striking(len(messages) / self._rate, without + self._without):
-            (send or self._send)(messages)
+        rate = self._rate * share_of_rate
+        with self.faults.striking(len(messages) / rate, without + self._without):
+            (send or partial(self._traffic.send, rate=rate))(messages)
         sent = time.monotonic()
         upkeep.drain(self.scene)
         took = f"sent in {sent - began:.0f} s, drained in {time.monotonic() - sent:.0f} s"

@@ -4,7 +4,12 @@ import enum
 from collections.abc import Mapping
 
 from idmx_milter.protocol import problems
+from idmx_milter.protocol.domain import Domain
+from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.protocol.text import sanitize
+
+# `doctor` signs with it to try the bridge. No DNS can have it.
+TRIAL_KEY = KeyId("doctor", Domain("postfix-idmx.invalid"))
 
 
 class Code(enum.Enum):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from prometheus_client import Counter, Gauge, Histogram
 
 from idmx_milter.inbound.inject.injection import verdict
-from idmx_milter.inbound.refusal import Code, Refusal
+from idmx_milter.inbound.refusal import TRIAL_KEY, Code, Refusal
 from idmx_milter.inbound.request import HttpRequest
 from idmx_milter.postfix.smtp.client import Reply
 from idmx_milter.protocol.mailbox import Mailbox
@@ -80,7 +80,8 @@ def capabilities() -> None:
 
 
 def refusal(request: HttpRequest, refused: Refusal) -> None:
-    _BY_RESULT[str(refused.code)].inc()
+    if not (refused.code is Code.KEY_UNUSABLE and refused.detail.startswith(f"{TRIAL_KEY}: ")):
+        _BY_RESULT[str(refused.code)].inc()
     level = logging.WARNING if refused.code in _OUR_FAULTS else logging.INFO
     why = refused.cause or refused.detail
     line = f"NOQUEUE: reject: {_origin(request)}: {refused.status} {refused.code} ({why})"

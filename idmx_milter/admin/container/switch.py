@@ -37,7 +37,10 @@ def restart_programs(config: Config) -> None:
         if program not in needed:
             supervisor.stop(program)
     if failed := [program for program in needed if not supervisor.restart(program, directory)]:
-        raise OperatorError(f"not started: {', '.join(failed)}; the container's log tells why")
+        raise OperatorError(
+            f"not started: {', '.join(failed)}; the container's log tells why."
+            " If this container began with a bad config.toml, run 'postfix-idmx setup'"
+        )
 
 
 def switch_off(postfix: Postfix) -> None:

@@ -14,13 +14,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from idmx_milter.admin.doctor.finding import Finding, Level, condensed, error, note, ok, warning
 from idmx_milter.config.model import Config, Inbound
 from idmx_milter.discovery.endpoint import Endpoint
-from idmx_milter.inbound.refusal import Code
+from idmx_milter.inbound.refusal import TRIAL_KEY, Code
 from idmx_milter.net.addresses import address_records, is_internal, source_towards
 from idmx_milter.net.https import Https, NoResponse, Peer
 from idmx_milter.net.resolver import DnsError
 from idmx_milter.protocol.capabilities import CAPABILITIES_PATH, Capabilities
-from idmx_milter.protocol.domain import Domain
-from idmx_milter.protocol.key_id import KeyId
 from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.signature import MESSAGES_PATH, Content, Signer
 from idmx_milter.runtime.listen import Listen
@@ -29,7 +27,6 @@ _MOST = 8  # endpoints
 _CONNECT_TIMEOUT, _TIMEOUT = 4, 15
 _LARGEST, _PIECE = 64 * 1024 * 1024, 256 * 1024
 # No DNS shows this key (RFC 6761 §6.4), so the bridge refuses the request before it takes the body.
-_NO_KEY = KeyId("doctor", Domain("postfix-idmx.invalid"))
 _EXPECTED = (str(Code.KEY_UNUSABLE), str(Code.TOO_MANY_FAILURES))
 _PROXY = "have the server on that port pass requests on to the bridge; see docs/receiving.md"
 
@@ -144,7 +141,7 @@ async def _post(https: Https, peer: Peer, size: int) -> Response:
             yield bytes(min(_PIECE, size - sent))
 
     content = Content("multipart/mixed; boundary=doctor", size, bytes(32), secrets.token_hex(16))
-    signer = Signer(_NO_KEY, Ed25519PrivateKey.generate())
+    signer = Signer(TRIAL_KEY, Ed25519PrivateKey.generate())
     fields = signer.sign(peer.authority, content, int(time.time()))
     whole = bytes(size) if size <= _PIECE else body()
     return await https.request(peer, "POST", MESSAGES_PATH, _TIMEOUT, fields, whole)

@@ -60,6 +60,16 @@ def test_status_lists_who_sent_to_us(lab):
     assert re.search(r"friend.test +2 +1 +\d{4}-", host.cli("status").stdout)
 
 
+def test_doctors_own_request_is_not_counted_as_a_refusal(lab):
+    host, stranger = lab.host("tried.test", receives=True), Sender(lab, "keyless.test")
+    host.cli("doctor", check=False)
+    host.wait_for_log("401 key_unusable", "postfix-idmx.invalid")
+    lab.dns.set(stranger.key_name, "TXT")
+    assert stranger.send(host, stranger.post(host)).status == 401
+    host.bridge.stop()
+    assert re.search(r"\b1 +requests? refused: key_unusable", host.cli("status").stdout)
+
+
 def test_pflogsumm_counts_each_delivery_once(host):
     log = run("awk", "-f", ROOT / "packaging/pflogsumm.awk", host.maillog)
     summary = run("pflogsumm", input=log.encode())

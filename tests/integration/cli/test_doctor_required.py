@@ -9,7 +9,8 @@ from tests.lab import answers, wait_for
 @pytest.fixture(scope="module")
 def host(lab):
     lab.receiver("p.test", answers.each("deferred", "mailbox_full"))
-    outbound = {"require": ["p.test"]}
+    lab.receiver("gone.test", answers.each("deferred", "mailbox_full"))
+    outbound = {"require": ["p.test", "gone.test"]}
     return lab.host("a.test", sends=True, config={"testing": None, "outbound": outbound})
 
 
@@ -87,8 +88,9 @@ def test_a_tls_policy_that_the_endpoint_cannot_meet(host, change):
 
 
 def test_a_record_that_is_gone(host, change):
-    change.dns("_idmx.p.test", "SVCB")
-    assert "error: mail to p.test waits, and bounces in the end: no SVCB record" in faults(host)
+    # A domain of its own, since the milter may remember the missing record after this test.
+    change.dns("_idmx.gone.test", "SVCB")
+    assert "error: mail to gone.test waits, and bounces in the end: no SVCB record" in faults(host)
 
 
 def test_mail_that_waits_for_any_reason(host):

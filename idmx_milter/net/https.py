@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import re
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Mapping
@@ -30,9 +29,6 @@ _MAX_PEERS = 500
 # pyreqwest has no types for these, so test_error_texts.py holds it to each of them.
 _NEVER_CONNECTED = "client error (Connect)"
 _UNTRUSTED = "invalid peer certificate"
-# RFC 9113 §8.7: REFUSED_STREAM, or a GOAWAY that leaves the stream out.
-_TURNED_AWAY = re.compile("refused stream|connection error received: not a result of an error")
-_RESET = re.compile("(?i)connection reset|broken pipe")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +63,7 @@ class NoResponse(Exception):
         super().__init__(f"{'connect to' if not_sent else 'no answer from'} {peer}: {cause}")
         self.timed_out = timed_out
         self.not_sent = not_sent  # proven: there never was a connection
-        self.worth_repeating = worth_repeating  # at once: the fault was the connection's alone
+        self.worth_repeating = worth_repeating  # at once: another connection may work
         self.untrusted = untrusted  # its certificate was not accepted
 
 
@@ -96,7 +92,6 @@ class Https:
         connections = self._connections(peer)
         size = len(body or b"") if isinstance(body, bytes | None) else None
         connection = connections.choose(None if repeat else size)
-        was_idle = bool(connection.answered_at) and connection.is_idle()
         connection.requests += 1
         connection.size += size or 0
         response = None
@@ -114,7 +109,7 @@ class Https:
         except (PyreqwestError, TimeoutError) as error:
             if response:
                 return response  # the status stands, whatever became of the body
-            failure = _no_response(peer, error, timeout, connection.is_standing, was_idle)
+            failure = _no_response(peer, error, timeout, connection.is_standing)
         finally:
             connection.requests -= 1
             connection.size -= size or 0
@@ -203,9 +198,7 @@ async def _read_body(raw: RawResponse) -> bytes:
     return bytes(body) if body is not None and len(body) <= MAX_RESPONSE else b""
 
 
-def _no_response(
-    peer: Peer, error: Exception, timeout: float, is_standing: bool, was_idle: bool
-) -> NoResponse:
+def _no_response(peer: Peer, error: Exception, timeout: float, is_standing: bool) -> NoResponse:
     """Only the causes tell: pyreqwest raises ConnectTimeoutError for an open connection too."""
     if not isinstance(error, PyreqwestError):
         return NoResponse(peer, f"timed out after {timeout:.0f} s", timed_out=True, not_sent=False)
@@ -214,12 +207,11 @@ def _no_response(
         causes += [cause["message"] for cause in error.details["causes"] or ()]
     story, not_sent = "\n".join(causes), _NEVER_CONNECTED in causes
     timed_out = isinstance(error, TimeoutError) or "timed out" in story
-    forgotten = (is_standing and timed_out) or (was_idle and _RESET.search(story))
     return NoResponse(
         peer,
         "timed out" if timed_out else sanitize(causes[-1]),
         timed_out=timed_out,
         not_sent=not_sent,
-        worth_repeating=not not_sent and bool(forgotten or _TURNED_AWAY.search(story)),
+        worth_repeating=not not_sent and (is_standing or not timed_out),
         untrusted=_UNTRUSTED in story,
     )

@@ -56,6 +56,9 @@ async def hang_up(exchange):
     exchange.connection.transport.abort()
 
 
+LOST_ATTEMPT = (hang_up,) * 3  # a request, and the repeats that follow it at once
+
+
 def after(event, answer=accept):
     """Holds the request until the test sets `event`, a threading.Event."""
 

@@ -29,7 +29,7 @@ from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.text import sanitize
 
 MAX_PEERS = 6
-MAX_REPEATS = 2  # at once, of a request that met a dead or closing connection
+MAX_REPEATS = 2  # at once, of a request whose connection broke or was dead
 SLOWEST_UPLOAD = 64 * 1024  # bytes a second; it extends the deadline of a large message
 
 _OUTCOMES = {kind: counts.ATTEMPTS.labels(kind) for kind in Kind}

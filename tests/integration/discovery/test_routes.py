@@ -49,12 +49,13 @@ def test_failover_passes_a_target_without_address_and_one_that_is_down(lab, send
 
 
 def test_a_request_in_doubt_returns_to_the_endpoint_that_may_have_it(lab, sender):
-    first = lab.receiver("doubt.test", answers.hang_up, answers.accept, name="one.doubt.test")
+    script = (*answers.LOST_ATTEMPT, answers.accept)
+    first = lab.receiver("doubt.test", *script, name="one.doubt.test")
     second = lab.receiver("doubt.test", name="two.doubt.test")
     lab.dns.set("_idmx.doubt.test", "SVCB", f"1 {first.name}.", f"2 {second.name}.")
     arrives(sender, first)
     sender.drain()
-    assert (len(first.posts), len(second.posts)) == (2, 0)
+    assert (len(first.posts), len(second.posts)) == (len(script), 0)
 
 
 def test_ipv6_is_used_when_ipv4_fails(lab, sender):

@@ -13,6 +13,7 @@ import pytest
 
 from tests.lab import compose, new_tag, wait_for
 from tests.lab.answers import (
+    LOST_ATTEMPT,
     accept,
     capabilities,
     each,
@@ -102,6 +103,7 @@ CASES = {
     "redirect": retried(respond(307, headers={"location": "/elsewhere"})),
     "no-content": retried(respond(204)),
     "connection-lost": retried(hang_up),
+    "repeats-lost": Case([*LOST_ATTEMPT, accept], IDMX, 4, SAME),
     "not-json": retried(respond(200, b"OK")),
     "no-results": retried(respond(200, {})),
     "empty-results": retried(results(lambda to: [])),

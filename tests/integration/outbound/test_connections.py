@@ -1,4 +1,4 @@
-"""A request that meets a dead or closing connection is repeated at once, and stays in doubt."""
+"""A request whose connection is dead or breaks is repeated at once, and stays in doubt."""
 
 import asyncio
 import socket
@@ -10,7 +10,7 @@ from h2.errors import ErrorCodes
 
 from tests.integration.outbound.helpers import one_request
 from tests.lab import wait_for
-from tests.lab.answers import accept, problem
+from tests.lab.answers import accept, hang_up, problem
 
 LARGE = b"A line of a body that is too large to be kept in memory.\r\n" * 5000
 
@@ -62,8 +62,19 @@ def test_a_large_request_that_is_turned_away(sender, routed, answer):
     assert receiver.posts_of(tag)[-1].message.endswith(LARGE)
 
 
-def test_endless_refusals_defer_the_message(sender, routed):
-    receiver = routed(refuse)
+@pytest.mark.parametrize("by", ["submit", "sendmail"])
+@pytest.mark.parametrize("answer", [hang_up, reset])
+def test_a_connection_that_breaks_before_the_answer(sender, routed, answer, by):
+    receiver = routed(answer, accept)
+    sender.send(f"bob@{receiver.domain}", by=by)
+    sent_without_deferral(sender, receiver)
+    assert len(receiver.posts) == 2
+    assert one_request(receiver.posts)
+
+
+@pytest.mark.parametrize("answer", [refuse, hang_up])
+def test_endless_failures_defer_the_message(sender, routed, answer):
+    receiver = routed(answer)
     sender.send(f"bob@{receiver.domain}", LARGE, by="sendmail")
     sender.wait_for_deferral(f"bob@{receiver.domain}")
     assert len(receiver.posts) == 3
@@ -77,15 +88,6 @@ def test_connections_that_a_nat_has_forgotten(sender, routed):
     tags = [sender.send(f"bob@{receiver.domain}", body, by="sendmail") for body in bodies]
     sent_without_deferral(sender, receiver, 2 + len(tags))
     assert [len(receiver.posts_of(tag)) for tag in tags] == [1] * len(tags)
-
-
-def test_an_idle_connection_that_is_reset(sender, routed):
-    receiver = routed(accept, reset, accept)
-    used_and_idle(sender, receiver, b"Hello.\r\n")
-    tag = sender.send(f"bob@{receiver.domain}", by="sendmail")
-    sent_without_deferral(sender, receiver, 2)
-    assert len(receiver.posts_of(tag)) == 2
-    assert one_request(receiver.posts_of(tag))
 
 
 @pytest.mark.parametrize("repeat", ["cannot connect", "is refused"])

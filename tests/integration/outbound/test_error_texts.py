@@ -14,13 +14,10 @@ from tests.lab.answers import hang_up
 TRAITS = ("not_sent", "untrusted", "timed_out", "worth_repeating")
 
 
-def failure(lab, receiver, trust=True, after_a_rest=False):
+def failure(lab, receiver, trust=True):
     async def post():
         client = Https(lab.ca.certificate if trust else None)
         peer = Peer(receiver.name, receiver.port, receiver.address)
-        if after_a_rest:
-            await client.request(peer, "GET", "/v1/capabilities", 60)
-            await asyncio.sleep(1.1)
         await client.request(peer, "POST", "/v1/messages", 60, body=b"mail")
 
     with pytest.raises(NoResponse) as raised:
@@ -51,21 +48,7 @@ def test_so_does_a_certificate_that_is_not_trusted(lab):
     assert failure(lab, receiver, trust=False) == {"not_sent", "untrusted"}
 
 
-@pytest.mark.parametrize(
-    ("answer", "traits"),
-    [
-        (hang_up, set()),
-        (reset, set()),
-        (refuse, {"worth_repeating"}),
-        (go_away, {"worth_repeating"}),
-    ],
-    ids=lambda value: getattr(value, "__name__", ""),
-)
-def test_nothing_after_the_handshake_proves_it(lab, answer, traits):
+@pytest.mark.parametrize("answer", [hang_up, reset, refuse, go_away])
+def test_nothing_after_the_handshake_proves_it(lab, answer):
     receiver = lab.receiver(f"{answer.__name__.replace('_', '-')}.test", answer, advertise=False)
-    assert failure(lab, receiver) == traits
-
-
-def test_the_reset_of_an_idle_connection_is_worth_a_repeat(lab):
-    receiver = lab.receiver("idle.test", reset, advertise=False)
-    assert failure(lab, receiver, after_a_rest=True) == {"worth_repeating"}
+    assert failure(lab, receiver) == {"worth_repeating"}

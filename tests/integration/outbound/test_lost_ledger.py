@@ -4,7 +4,7 @@ import pytest
 
 from tests.integration.outbound.helpers import one_request
 from tests.lab import wait_for
-from tests.lab.answers import accept, each, hang_up, result, results
+from tests.lab.answers import LOST_ATTEMPT, accept, each, hang_up, result, results
 from tests.lab.awkward import AWKWARD
 
 
@@ -60,7 +60,7 @@ def test_a_request_is_repeated_after_postsuper_r_too(sender, routed, way):
 def test_it_finds_its_way_back_through_earlier_deferrals(sender, routed):
     first = results(lambda to: [result(to[0]), result(to[1], "deferred", "mailbox_full")])
     full = each("deferred", "mailbox_full")
-    receiver = routed(first, full, hang_up, full, accept)
+    receiver = routed(first, full, *LOST_ATTEMPT, full, accept)
     bob, carol = (f"{user}@{receiver.domain}" for user in ("bob", "carol"))
     sender.send([bob, carol], by="sendmail")
     for posts, then in enumerate(["flush", "flush", "lose", "flush"], 1):
@@ -69,4 +69,4 @@ def test_it_finds_its_way_back_through_earlier_deferrals(sender, routed):
         sender.tool("postqueue", "-f") if then == "flush" else lose_the_ledger(sender)
     sender.drain()
     requests = [(post.key, bytes(post.body)) for post in receiver.posts]
-    assert (len(set(requests)), requests[3:]) == (3, requests[1:3])
+    assert (len(set(requests)), requests[2 + len(LOST_ATTEMPT) :]) == (3, requests[1:3])

@@ -8,7 +8,7 @@ import pytest
 
 from tests.integration.outbound.helpers import on_hold
 from tests.lab import wait_for
-from tests.lab.answers import accept, after, hang_up
+from tests.lab.answers import LOST_ATTEMPT, accept, after, hang_up
 from tests.lab.namespace import run
 
 
@@ -45,7 +45,7 @@ def test_a_message_on_hold_is_not_tried_until_it_is_released(sender, routed):
     sender.send(f"bob@{stuck.domain}")
     queue_id = on_hold(sender, f"bob@{stuck.domain}")
     tried, stuck.answers = len(stuck.posts), [accept]
-    clock.answers = [hang_up, hang_up, accept]  # its retries show that time has passed
+    clock.answers = [*LOST_ATTEMPT * 2, accept]  # its retries show that time has passed
     sender.send(f"bob@{clock.domain}")
     sender.wait_for_log(f"bob@{clock.domain}", "status=sent")
     assert len(stuck.posts) == tried
@@ -75,7 +75,7 @@ def test_deleted_and_finished_mail_leaves_the_ledger(lab, sender, routed):
 @pytest.mark.parametrize("by", ["submit", "sendmail"])
 def test_it_all_works_where_the_operator_strips_received(sender, routed, by):
     strip_received(sender)
-    receiver = routed(hang_up, hang_up, accept)
+    receiver = routed(*LOST_ATTEMPT * 2, accept)
     message = b"Message-ID: <same@a.test>\r\nDate: Thu, 31 Dec 2026 12:00:00 +0000\r\n\r\nTwin.\r\n"
     getattr(sender, by)(f"bob@{receiver.domain}", message)
     sender.drain()
@@ -127,11 +127,11 @@ def test_without_showq_mail_is_retried_and_only_doctor_says_so(lab, mx):
     sender = lab.host("no-showq.test", sends=True)
     sender.postconf("-MX", "showq/unix")
     sender.reload_postfix()
-    receiver = lab.receiver("patient.test", hang_up, hang_up, accept, mx=mx)
+    receiver = lab.receiver("patient.test", *LOST_ATTEMPT * 2, accept, mx=mx)
     sender.cli("discover", receiver.domain)
     earlier = sender.log_lines("postqueue", "down")  # a listing may have been under way
     sender.send("bob@patient.test")
     sender.drain()
-    assert len(receiver.posts) == 3
+    assert len(receiver.posts) == len(LOST_ATTEMPT) * 2 + 1
     assert "has no showq service" in sender.cli("doctor", check=False).stdout
     assert sender.log_lines("postqueue", "down") == earlier

@@ -105,7 +105,8 @@ class Reception:
         self, request: HttpRequest, context: BridgeContext, claim: Claim, length: int, name: str
     ) -> bytes:
         limits, content = context.inbound.limits, Spool(context.spool_directory)
-        head_start, turn = HeadStart(context.injector, request, length, content), Turn(self._turns)
+        head_start = HeadStart(context.injector, request, length, content)
+        turn = Turn(self._turns, request.is_awaited)
         try:
             upload = _upload(request, context, claim, content)
             async for piece in request.body(length, limits.body_timeout):
@@ -134,7 +135,7 @@ class Reception:
         name: str,
         claim: Claim,
     ) -> bytes:
-        """Runs to its end even if the sender has gone, whose retry then finds the record."""
+        """Once Postfix has the content it runs to its end, so that a retry finds the record."""
         if self.closed:
             raise Refusal(Code.BUSY, "this server is shutting down")
         inbound, domain = context.inbound, envelope.domain

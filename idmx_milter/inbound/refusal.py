@@ -39,6 +39,7 @@ class Code(enum.Enum):
     DISPLACED = enum.auto(), problems.TEMPORARY_FAILURE
     IN_PROGRESS = enum.auto(), problems.TEMPORARY_FAILURE
     BODY_INCOMPLETE = enum.auto(), problems.TEMPORARY_FAILURE
+    SENDER_GONE = enum.auto(), problems.TEMPORARY_FAILURE
     KEY_LOOKUP_FAILED = enum.auto(), problems.TEMPORARY_FAILURE
     STORAGE_UNAVAILABLE = enum.auto(), problems.TEMPORARY_FAILURE
     STORE_FULL = enum.auto(), problems.TEMPORARY_FAILURE

@@ -29,6 +29,7 @@ class Incoming(NamedTuple):
     target: bytes
     fields: Iterable[tuple[bytes, bytes]]  # names in lower case
     read: Read  # the next piece of the body; empty once no more will come
+    is_awaited: Callable[[], bool]  # whether the client can still get a response
     http2: bool
 
 
@@ -40,6 +41,7 @@ class HttpRequest:
         self.signer: KeyId | None = None  # once verified
         self.envelope: Envelope | None = None  # once read
         self.received = 0  # bytes of the body
+        self.is_awaited = incoming.is_awaited
         self._read = incoming.read
         self._wait: asyncio.Timeout | None = None
         self._interruption: Refusal | None = None

@@ -127,6 +127,10 @@ class Connection:
             if not (data := data[room:]):
                 return
 
+    def reset(self, stream, error):
+        self._h2.reset_stream(stream, error)
+        self._flush()
+
     def response(self, stream):
         while not self._responses[stream].ended:
             self._read()

@@ -36,9 +36,9 @@ class Http1:
             self._writer.close()
 
     async def _serve(self, request: h11.Request) -> None:
-        status, fields, body = await self._respond(
-            Incoming(request.method, request.target, request.headers, self._read, http2=False)
-        )
+        head = request.method, request.target, request.headers
+        incoming = Incoming(*head, self._read, self._is_connected, http2=False)
+        status, fields, body = await self._respond(incoming)
         last = [(b"connection", b"close")] if self._winding_down else []
         self._send(h11.Response(status_code=status, headers=fields + last))
         self._send(h11.Data(body))
@@ -48,6 +48,9 @@ class Http1:
         async with asyncio.timeout(LINGER):
             while await self._read():
                 pass
+
+    def _is_connected(self) -> bool:
+        return not (self._reader.at_eof() or self._writer.is_closing())
 
     async def _read(self) -> bytes:
         if self._h11.they_are_waiting_for_100_continue:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+from collections.abc import Callable
 
 from jh2 import events
 from jh2.config import H2Configuration
@@ -68,6 +69,7 @@ class _ClientSettings(Settings):  # type: ignore[misc]
 class _Body(asyncio.StreamReader):
     unread = 0
     complete = False
+    cancelled = False
 
 
 class Http2:
@@ -138,7 +140,7 @@ class Http2:
                     self._h2.acknowledge_received_data(dropped, event.stream_id)
             case events.StreamEnded() | events.StreamReset():
                 if body := self._bodies.get(event.stream_id):
-                    body.complete = True
+                    body.complete, body.cancelled = True, isinstance(event, events.StreamReset)
                     body.feed_eof()
                 self._may_send.set()
             case events.WindowUpdated() | events.RemoteSettingsChanged():
@@ -169,11 +171,14 @@ class Http2:
             self._flush()
             return piece
 
+        def is_awaited() -> bool:
+            return not (body.cancelled or self._writer.is_closing())
+
         try:
             if sum(len(name) + len(value) + 32 for name, value in fields) > MAX_HEADER_BLOCK:
                 response = Response(431, [], b"")
             else:
-                response = await self._respond(_incoming(fields, read))
+                response = await self._respond(_incoming(fields, read, is_awaited))
             with contextlib.suppress(ProtocolError, TimeoutError):
                 await self._send(stream, response)
                 error, self._idle_frames = ErrorCodes.NO_ERROR, 0
@@ -231,9 +236,13 @@ class Http2:
         return bool(data)
 
 
-def _incoming(fields: list[tuple[bytes, bytes]], read: Read) -> Incoming:
+def _incoming(
+    fields: list[tuple[bytes, bytes]], read: Read, is_awaited: Callable[[], bool]
+) -> Incoming:
     named = dict(fields)
     plain = [field for field in fields if not field[0].startswith(b":")]
     if b"host" not in named:  # jh2 has seen that there is one of the two, and that they agree
         plain.append((b"host", named[b":authority"]))
-    return Incoming(named[b":method"], named.get(b":path", b""), plain, read, http2=True)
+    return Incoming(
+        named[b":method"], named.get(b":path", b""), plain, read, is_awaited, http2=True
+    )

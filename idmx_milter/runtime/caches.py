@@ -126,7 +126,7 @@ class BatchCache(Generic[Key, T]):
                     future.exception()  # whoever still waits gets it; asyncio need not report it
                 continue
             half_life = time.monotonic() + self._lifetime / 2
-            for key, value in found.items():
+            for key, value in found.items() if self._lifetime else ():
                 self._known.set(key, (value, half_life), self._lifetime)
             for key, future in wanted.items():
                 future.set_result(found[key])

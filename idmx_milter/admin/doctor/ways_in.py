@@ -136,7 +136,8 @@ class _PortJudge:
             return Verdict(_QUEUED, f", because {deciding.text}{where}", tuple(sorted(suspects)))
         tables = RewritingTables.of(self._snapshot, services)
         try:
-            if tables.rewritten(self._sender, [_ANY_RECIPIENT]):
+            message = self._sender.written if self._sender else "", (_ANY_RECIPIENT.written,)
+            if tables.rewritten([message])[message]:
                 return Verdict(_QUEUED, ", because a table rewrites every sender or recipient")
         except PostfixError as failure:
             return Verdict(_QUEUED, f", because a table cannot be read: {failure}")

@@ -16,7 +16,6 @@ from idmx_milter.outbound.milter.ports import Port, PortChecks
 from idmx_milter.outbound.milter.submission import SmtpPath, Submission, Target
 from idmx_milter.outbound.milter.triage import leaves_by_default
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot, SnapshotWatcher
-from idmx_milter.postfix.settings.threads import ask_tables
 from idmx_milter.protocol.domain import Domain
 from idmx_milter.protocol.mailbox import Mailbox
 from idmx_milter.protocol.text import sanitize
@@ -120,10 +119,10 @@ class DirectDelivery:
             {domain for domain in domains if self._is_ready(domain, postfix)},
             lambda target: leaves_by_default(target, postfix, self._config.current),
         )
-        if chosen and port.tables:
-            mailbox, recipients = sender.mailbox if sender else None, list(chosen)
-            rewritten = await ask_tables(lambda: port.tables.rewritten(mailbox, recipients))
-            chosen = {to: paths for to, paths in chosen.items() if to not in rewritten}
+        if chosen and port.rewritten:
+            author = sender.mailbox.written if sender and sender.mailbox else ""
+            rewritten = await port.rewritten.get((author, tuple(to.written for to in chosen)))
+            chosen = {to: paths for to, paths in chosen.items() if to.written not in rewritten}
         return chosen
 
     def _is_ready(self, domain: Domain, postfix: PostfixSnapshot) -> bool:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from idmx_milter.postfix.direct.header_checks import Disclosure, disclosure
 from idmx_milter.postfix.direct.hold_reasons import reasons_for, submission_services, tables_of
-from idmx_milter.postfix.direct.rewriting import RewritingTables
+from idmx_milter.postfix.direct.rewriting import Addressing, RewritingTables
 from idmx_milter.postfix.direct.table_results import files_of
 from idmx_milter.postfix.direct.vouching import vouched
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.threads import ask_tables
-from idmx_milter.runtime.caches import LookupCache
+from idmx_milter.runtime.caches import BatchCache, LookupCache
 from idmx_milter.runtime.stamps import Stamps, stamps_of
 
 _RECHECK = 10  # an earlier milter can change without any file of Postfix changing
@@ -23,7 +23,7 @@ class Port:
     """The smtpd services that may be listening there."""
 
     clear: bool  # none of them has a step that we cannot see
-    tables: RewritingTables
+    rewritten: BatchCache[Addressing, set[str]] | None = None  # if it has such tables
     # What our Received field may tell, by the strictest of them.
     told_of_login: Disclosure = Disclosure.NOTHING
     told_of_others: Disclosure = Disclosure.NOTHING
@@ -68,11 +68,10 @@ async def _look_up(question: _Question) -> tuple[Port, float]:
 def _judge(question: _Question) -> Port:
     postfix = question.postfix
     services = submission_services(postfix.settings, question.number)
-    tables, exempt = (
-        RewritingTables.of(postfix, services),
-        vouched(question.despite, postfix.settings),
-    )
+    exempt = vouched(question.despite, postfix.settings)
     if not services or any(next(reasons_for(postfix, s, exempt), None) for s in services):
-        return Port(False, tables)
+        return Port(False)
+    tables = RewritingTables.of(postfix, services)
+    lookups = BatchCache(lambda messages: ask_tables(lambda: tables.rewritten(messages)), 0)
     told = (min(disclosure(postfix, s, login) for s in services) for login in (True, False))
-    return Port(True, tables, *told)
+    return Port(True, lookups if tables else None, *told)

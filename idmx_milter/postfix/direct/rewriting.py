@@ -9,10 +9,13 @@ from idmx_milter.postfix.settings.syntax import Service
 from idmx_milter.protocol.domain import is_within
 from idmx_milter.protocol.mailbox import Mailbox
 
+# A message's sender and recipients as they were written, which a table may tell apart.
+Addressing = tuple[str, tuple[str, ...]]
+
 
 @dataclass(frozen=True)
 class RewritingTables:
-    """Those of several services together, so that a message costs two `postmap` runs at most."""
+    """Those of several services together, so that messages share two `postmap` runs at most."""
 
     postfix: PostfixSnapshot
     for_sender: list[str]
@@ -42,22 +45,29 @@ class RewritingTables:
     def __bool__(self) -> bool:
         return bool(self.for_sender or self.for_recipients or self.masquerades)
 
-    def rewritten(self, sender: Mailbox | None, recipients: Sequence[Mailbox]) -> set[Mailbox]:
+    def rewritten(self, messages: Sequence[Addressing]) -> dict[Addressing, set[str]]:
         """The recipients that a table may redirect; all, if it may change the sender. Blocks."""
-        # A pattern table can rewrite the null sender too.
-        if self._matching(self.for_sender, [sender], local=True) if sender else self.for_sender:
-            return set(recipients)
-        return self._matching(self.for_recipients, recipients, local=False)
+        senders = {sender for sender, _ in messages if sender}
+        changed = self._matching(self.for_sender, senders, local=True)
+        if self.for_sender:
+            changed.add("")  # a pattern table can rewrite the null sender too
+        asked = {to for sender, listed in messages if sender not in changed for to in listed}
+        redirected = self._matching(self.for_recipients, asked, local=False)
+        return {
+            (sender, listed): {to for to in listed if sender in changed or to in redirected}
+            for sender, listed in messages
+        }
 
-    def _matching(
-        self, tables: list[str], mailboxes: Sequence[Mailbox], local: bool
-    ) -> set[Mailbox]:
-        keys = {mailbox: self._keys(mailbox, local) for mailbox in mailboxes}
+    def _matching(self, tables: list[str], addresses: set[str], local: bool) -> set[str]:
+        if not (tables or self.masquerades) or not addresses:
+            return set()
+        mailboxes = list(map(Mailbox.from_smtp, addresses))
+        keys = {mailbox.written: self._keys(mailbox, local) for mailbox in mailboxes}
         found = self.postfix.lookup(tables, (key for listed in keys.values() for key in listed))
         return {
-            mailbox
-            for mailbox, listed in keys.items()
-            if found.keys() & listed
+            mailbox.written
+            for mailbox in mailboxes
+            if found.keys() & keys[mailbox.written]
             or any(is_within(mailbox.domain, m) and mailbox.domain != m for m in self.masquerades)
         }
 

@@ -18,6 +18,7 @@ from tests.lab.waiting import wait_for
 USERS = ("alice", "bob", "carol", "dave", "archive", "postmaster")
 MAILBOX_OWNER = 65534
 _QUEUES = "active bounce corrupt defer deferred flush hold incoming private saved trace"
+_MAIL_QUEUES = ("maildrop", "incoming", "active", "deferred", "hold")
 
 
 class PostfixServer:
@@ -230,10 +231,12 @@ class PostfixServer:
 
         return wait_for(deferred, f"{recipient} to be deferred with '{words}'")
 
+    def queue_length(self, queues=_MAIL_QUEUES):
+        walks = (os.walk(self.queue_dir / name) for name in queues)
+        return sum(len(files) for walk in walks for _, _, files in walk)
+
     def queue_is_empty(self):
-        queues = ("maildrop", "incoming", "active", "deferred", "hold")
-        walks = (os.walk(self.queue_dir / name) for name in queues + queues[::-1])
-        return not any(files for walk in walks for _, _, files in walk)
+        return not (self.queue_length() or self.queue_length(_MAIL_QUEUES[::-1]))
 
     def drain(self, timeout=30):
         wait_for(self.queue_is_empty, f"the queue of {self.domain} to empty", timeout)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
+from idmx_milter.outbound.message.mail import POSTED_AS
 from tests.lab import Mail
 
 MILTER, TRANSPORT = "IDMX, from the milter", "IDMX, from the transport"
@@ -40,6 +41,7 @@ class Copy:
     digest: bytes | None = None  # of the body; a bounce has none
     requeues: tuple[Hop, ...] = ()  # as far as its header shows them
     departure: Hop | None = None  # the last at the sending Postfix, if it left by SMTP
+    left_to_queue: bool = False  # by a milter that had posted it, and had no result
 
     def __str__(self):
         hops = filter(None, (self.origin, *self.handovers, self.arrival))
@@ -92,6 +94,7 @@ def read_copy(mail, written):
         digest=hashlib.sha256(mail.body).digest(),
         requeues=tuple(_hop(field) for field in received[:-1] if _is_of_requeue(field)),
         departure=_hop(received[1]) if path == SMTP and len(received) > 1 else None,
+        left_to_queue=any(_hop(received[-1]).id in field for field in mail.fields(POSTED_AS)),
     )
 
 

@@ -1,5 +1,6 @@
 """The plan of what is sent, which the seed fixes."""
 
+import ipaddress
 import random
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ _RECIPIENT_COUNTS = {1: 80, 2: 12, 4: 8}
 _LARGEST_SIZES = {8_000: 900, 100_000: 85, 1_000_000: 14, 5_000_000: 1}
 _PAUSES = (2, 12, 65)
 _BY_SENDMAIL = 0.05
+_ONE_PERSON_IN = 4  # the other messages come from one program, which is not kept waiting
 AUTHOR = f"alice@{SENDER}"
 _FORWARDERS = (
     "SRS0=abcd=ZZ=far.test=eve",
@@ -57,6 +59,13 @@ class Message:
     @property
     def answers(self):
         return [attempt.answer for attempt in self.attempts]
+
+    @property
+    def client(self):
+        """The address that it is submitted from."""
+        if self.kind == NEW and self.number % _ONE_PERSON_IN:
+            return "127.0.0.1"
+        return str(ipaddress.ip_address("127.1.0.0") + self.number)
 
     @property
     def body(self):

@@ -31,6 +31,7 @@ class Soak:
         self.faults = faults.Faults(self.scene, seed, time_scale)
         self.usage = []
         self.due_without_us, self._back_at = [], 0
+        self._longest_queue = 0
         self._traffic = Traffic(self.scene, seed)
         self._rate, self._blackout = rate, blackout
         self._without = tuple(without)
@@ -51,12 +52,14 @@ class Soak:
     def _stretch(self, start, end, without, send=None, share_of_rate=1):
         began, messages = time.monotonic(), _part(self.messages, start, end)
         rate = self._rate * share_of_rate
+        work = partial(send or partial(self._traffic.send, rate=rate), messages)
         with self.faults.striking(len(messages) / rate, without + self._without):
-            (send or partial(self._traffic.send, rate=rate))(messages)
+            queued = max(upkeep.readings_during(work, self.scene.sender.queue_length, 5))
+        self._longest_queue = max(self._longest_queue, queued)
         sent = time.monotonic()
         upkeep.drain(self.scene)
         took = f"sent in {sent - began:.0f} s, drained in {time.monotonic() - sent:.0f} s"
-        print(f"{start} to {end} % of the messages: {took}", file=sys.stderr)
+        print(f"{start} to {end} %: {took}, at most {queued:,} queued", file=sys.stderr)
 
     def _send(self, messages):
         self._traffic.send(messages, self._rate)
@@ -98,6 +101,7 @@ class Soak:
             accounts.problems += bystanders.deferred_others(whole(host.maillog), record)
         accounts.problems += bystanders.held_up(self.due_without_us, copies, self._back_at)
         accounts.problems += stood_aside(_part(self.messages, 60, 100), copies)
+        accounts.problems += upkeep.backlog(self._longest_queue, self._rate)
         accounts.problems += [*upkeep.growth(*self.usage), *upkeep.leftovers(self.scene)]
         return accounts
 
@@ -112,6 +116,7 @@ class Soak:
         yield f"Of these, {accounts.requeued:,} show a requeue in their header."
         yield f"{len(self.due_without_us):,} had to arrive while our daemons and files were gone."
         yield from counts("Duplicates", Counter(window for _, window, _ in accounts.duplicates))
+        yield f"That is {1000 * len(accounts.duplicates) / accounts.fates.total():.1f} in 1,000."
         yield "\nDescriptors at rest and least memory, in the last two stretches:"
         before, after = self.usage
         for name in before:

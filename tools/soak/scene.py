@@ -55,7 +55,7 @@ class Scene:
             "request_timeout": f"{REQUEST_TIMEOUT}s",
         }
         host = self.lab.host(SENDER, sends=True, config={"testing": testing}, start=False)
-        host.configure(testing={"milter_grace": None, "longest_wait": None})
+        host.configure(testing=dict.fromkeys(("milter_grace", "longest_wait", "wait_allowance")))
         aliases = host.table("aliases", f"/^(.+)=(.+)@{SENDER}$/ $1@$2", "regexp")
         host.postconf(virtual_alias_maps=aliases, virtual_alias_domains="")
         host.start()

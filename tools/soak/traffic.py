@@ -84,12 +84,14 @@ class Traffic:
             host.submit(map(forwarding_alias, to), content, message.sender, source=OUTSIDE)
         elif message.pause and not message.answers:
             self._pause_before_data(message, content)
+        elif message.by_sendmail:
+            host.sendmail(to, content)
         else:
-            (host.sendmail if message.by_sendmail else host.submit)(to, content)
+            host.submit(to, content, source=message.client)
 
     def _pause_before_data(self, message, content):
         [recipient] = message.recipients
-        with self._host.smtp() as client:
+        with self._host.smtp(message.client) as client:
             client.ehlo()
             for code, text in (client.mail(message.sender), client.rcpt(recipient)):
                 if code != 250:

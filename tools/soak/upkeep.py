@@ -16,6 +16,7 @@ from tests.lab import wait_for
 from tools.soak.logs import whole
 
 STALLED_AFTER = 90  # the soak's schedule never waits longer than 72 s
+MOST_BEHIND = 60  # seconds' worth of mail; two of the longest outages in a row
 MORE_DESCRIPTORS = 4  # connections between the daemons come and go
 MORE_MEMORY = 12 << 20  # SQLite's caches fill, and the allocator keeps some
 
@@ -55,6 +56,22 @@ def _waits_for_postfix(entry):
     return entry["queue_name"] == "deferred" and not ours and any(map(_SMTP_REASON.search, reasons))
 
 
+def readings_during(work, read, interval):
+    readings = []
+    with ThreadPoolExecutor(1) as pool:
+        working = pool.submit(work)
+        while not readings or not working.done():
+            wait([working], timeout=interval)
+            readings.append(read())
+        working.result()
+    return readings
+
+
+def backlog(longest_queue, rate):
+    if longest_queue > rate * MOST_BEHIND:
+        yield f"it fell behind: {longest_queue:,} messages were queued"
+
+
 @dataclass(frozen=True)
 class Usage:
     descriptors: int
@@ -66,13 +83,8 @@ def usage_over(scene, work):
 
     Large messages make memory swing by 15 MiB. A leak raises the floor.
     """
-    readings = []
-    with ThreadPoolExecutor(1) as pool:
-        working = pool.submit(work)
-        while not readings or not working.done():
-            wait([working], timeout=0.5)
-            readings.append({name: daemon.memory() for name, daemon in scene.daemons.items()})
-        working.result()
+    daemons = scene.daemons.items()
+    readings = readings_during(work, lambda: {name: each.memory() for name, each in daemons}, 0.5)
     _come_to_rest(scene)
     late = readings[len(readings) // 2 :]
     return {

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tools.soak import faults
-from tools.soak.evidence import BOUNCE
+from tools.soak.evidence import BOUNCE, MILTER
 from tools.soak.logs import moment, whole
 from tools.soak.messages import PAUSED
 from tools.soak.scene import FALLBACK_WINDOW, LEGACY, SLOW_ANSWER
@@ -191,20 +191,20 @@ def _suspect(message, recipient, first, second, witnesses):
         ):
             return POSTFIX_ALONE, f"Postfix sent {relayed.departure.id}, and retried it", stop
         return _not_routed(message, posted, relayed, witnesses)
-    if bool(first.handovers) != bool(second.handovers):  # the domain has since lost its route
-        handover = (first.handovers or second.handovers)[0]
-        if (recipient, handover.id) in witnesses.handed_over:
-            return None
-        sign = f"handed to SMTP as {handover.id}, and sent too"
-        if lost := witnesses.ledger_lost(handover.at, second.written):
-            return LEDGER_LOST, sign, lost
-        return _unrecorded(handover, sign, witnesses)
     for one, other in zip(first.handovers, second.handovers, strict=False):
         if one != other:
             sign = f"handed to SMTP as {one.id} and {other.id}"
             return _unrecorded(min(one, other, key=lambda hop: hop.at), sign, witnesses)
-    if len(first.handovers) != len(second.handovers):  # one was sent, and requeued as well
-        first = min(first, second, key=lambda copy: len(copy.handovers))
+    if len(first.handovers) != len(second.handovers):  # one was sent, and handed over as well
+        until = second.written
+        first, second = sorted((first, second), key=lambda copy: len(copy.handovers))
+        handover = second.handovers[len(first.handovers)]
+        if (recipient, handover.id) not in witnesses.handed_over:
+            sign = f"handed to SMTP as {handover.id}, and sent too"
+            if lost := witnesses.ledger_lost(handover.at, until):
+                return LEDGER_LOST, sign, lost
+            if (unrecorded := _unrecorded(handover, sign, witnesses))[2]:
+                return unrecorded
     if first.path == BOUNCE:  # Postfix notes a failure long before it may write the report
         fault = near([faults.SENDING_POSTFIX], first.origin.at, until=first.written)
         return POSTFIX_ALONE, "Postfix reported it twice", fault
@@ -231,7 +231,8 @@ def _posted_too(message, recipient, posted, relayed, witnesses):
 
 def _not_routed(message, posted, relayed, witnesses):
     """Postfix had not heard the request's result, and then chose SMTP by itself."""
-    unheard = witnesses.unheard(message, posted)
+    late = posted.path == MILTER and relayed.left_to_queue and "the milter's wait ran out"
+    unheard = witnesses.unheard(message, posted) or late
     sign = f"posted as {posted.key} ({unheard}), and sent as {relayed.departure.id}"
     return NO_ROUTE, sign, unheard and witnesses.no_route(relayed, posted.arrival.at)
 

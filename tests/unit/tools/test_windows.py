@@ -161,6 +161,20 @@ def test_a_requeued_fallback_copy_is_judged_by_the_handover_that_doubled_it():
     assert window(first, second, [faults.MILTER], at=100) is None
 
 
+def test_a_fallback_copy_that_was_sent_and_handed_over_again():
+    again = later(HANDED, handovers=(*HANDED.handovers, Hop("F2", 120)))
+    assert window(HANDED, again, [faults.MILTER], at=120) == UNRECORDED
+    assert window(HANDED, again, [faults.MILTER], at=100) is None
+    assert window(HANDED, again, [faults.MILTER], at=120, handed_over={(TO, "F2"): "why"}) is None
+
+
+def test_a_request_that_outlasted_the_milters_wait_and_then_had_no_route():
+    late = later(RELAYED, left_to_queue=True)
+    assert window(POSTED, late, [faults.POLICY], at=108) == NO_ROUTE
+    assert window(POSTED, later(RELAYED), [faults.POLICY], at=108) is None
+    assert window(POSTED, late, []) is None
+
+
 def test_a_post_after_a_handover_needs_a_kill_before_its_record():
     assert window(HANDED, later(POSTED), [faults.MILTER], handed_over={}) == UNRECORDED
     assert window(HANDED, later(POSTED), [faults.MILTER]) is None

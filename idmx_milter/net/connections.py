@@ -17,7 +17,6 @@ from pyreqwest.client import Client
 
 _STANDING_BYTES = 64 * 1024  # under way at once
 _IDLE_AFTER = 1
-KEPT_FOR = 90  # seconds after which the client closes an idle connection
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,9 @@ class ConnectionPair:
         self._build = build
         self._standing = Connection(build(_STANDING), is_standing=True)
         self._bulk: Connection | None = None
-        self._chosen_at = time.monotonic()
-
-    def is_unused(self) -> bool:
-        busy = self._standing.requests or (self._bulk and self._bulk.requests)
-        return not busy and time.monotonic() - self._chosen_at > KEPT_FOR
 
     def choose(self, size: int | None) -> Connection:
         """For a body of that size. None asks for the bulk connection."""
-        self._chosen_at = time.monotonic()
         if size is not None and self._standing.size + size <= _STANDING_BYTES:
             return self._standing
         if self._bulk is None or self._bulk.is_idle():

@@ -17,7 +17,7 @@ from pyreqwest.exceptions import BuilderError, DetailedPyreqwestError, Pyreqwest
 from pyreqwest.response import Response as RawResponse
 
 from idmx_milter import __version__
-from idmx_milter.net.connections import KEPT_FOR, ConnectionPair, Pings
+from idmx_milter.net.connections import ConnectionPair, Pings
 from idmx_milter.protocol.response import Response
 from idmx_milter.protocol.text import sanitize
 from idmx_milter.runtime.authorities import Authorities
@@ -25,7 +25,8 @@ from idmx_milter.runtime.errors import OperatorError
 
 CONNECT_TIMEOUT = 10
 MAX_RESPONSE = 1024 * 1024
-_MAX_PEERS = 500
+_MAX_PEERS = 500  # each client holds its own copy of the system's roots
+_KEPT_FOR = 90  # seconds after which the client closes an idle connection
 # pyreqwest has no types for these, so test_error_texts.py holds it to each of them.
 _NEVER_CONNECTED = "client error (Connect)"
 _UNTRUSTED = "invalid peer certificate"
@@ -119,11 +120,6 @@ class Https:
             return await self.request(peer, method, path, timeout, fields, repeat=True)
         raise failure
 
-    async def forget_unused(self) -> None:
-        """One round of a chore. Each client holds its own copy of the system's roots."""
-        for key in [key for key, pair in self._peers.items() if pair.is_unused()]:
-            del self._peers[key]
-
     async def close(self) -> None:
         while self._peers:
             await self._peers.popitem()[1].close()
@@ -151,7 +147,7 @@ class Https:
             .http2_keep_alive_interval(timedelta(seconds=pings.after))
             .http2_keep_alive_timeout(timedelta(seconds=pings.timeout))
             .connect_timeout(timedelta(seconds=CONNECT_TIMEOUT))
-            .pool_idle_timeout(timedelta(seconds=KEPT_FOR))
+            .pool_idle_timeout(timedelta(seconds=_KEPT_FOR))
             .no_proxy()
             .follow_redirects(False)
             .gzip(False)

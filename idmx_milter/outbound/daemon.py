@@ -157,7 +157,6 @@ class _Sender:
         chores.every(1, "outbound.only", upkeep.look_up_named)
         chores.every(1, "reviewing routes", upkeep.review)
         chores.every(1, "refreshing routes", upkeep.refresh)
-        chores.every(5, "connections", self._parts.https.forget_unused)
         chores.every(5, "memory", return_memory)
         chores.every(3600, "forgetting routes", upkeep.forget_unused)
         chores.every(0, "ending routes", partial(self._parts.routes.withdraw_ended, *holds))

@@ -4,6 +4,7 @@ Pure functions of its history, the outcome and the time.
 """
 
 import enum
+import math
 from dataclasses import dataclass, replace
 
 from idmx_milter.protocol.outcome import Kind, Outcome
@@ -15,7 +16,7 @@ JITTER = 0.2
 class Schedule:
     first_retry: float = 60
     longest_delay: float = 3600
-    fallback_window: float = 2 * 3600
+    fallback_window: float = 2 * 3600  # infinite for mail that must never go by SMTP
     give_up: float = 5 * 86_400
 
     @property
@@ -60,7 +61,7 @@ def next_step(
     """
     elapsed, tried_until = (time - history.first_attempt for time in (now, history.last_attempt))
     window = schedule.fallback_window
-    may_fall_back = history.may_fall_back and history.failures > 0
+    may_fall_back = history.may_fall_back and history.failures > 0 and window < math.inf
     if now < history.not_before and elapsed < schedule.give_up:
         return RetryStep.WAIT
     key_is_spent = has_key and elapsed >= schedule.key_lifetime

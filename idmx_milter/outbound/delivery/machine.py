@@ -132,9 +132,9 @@ def _action(delivery: Delivery, name: str, facts: Facts, now: float) -> Action:
     ):
         case RetryStep.WAIT:
             return Wait()
-        case RetryStep.FALL_BACK if not delivery.required:
+        case RetryStep.FALL_BACK:
             return HandOver(f"IDMX failed throughout the fallback window: {recipient.text}")
-        case RetryStep.GIVE_UP | RetryStep.FALL_BACK:
+        case RetryStep.GIVE_UP:
             return GiveUp()
     reason = rerouted or facts.smtp_demanded.get(name)
     if not committed:

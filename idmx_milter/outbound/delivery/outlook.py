@@ -36,8 +36,6 @@ def outlook(delivery: Delivery, name: str, schedule: Schedule, now: float) -> Ou
     due = recipient.last_turn(schedule) if shared else recipient.due
     in_doubt = delivery.in_doubt_at(name) is not None
     upcoming = next_step(history, schedule, max(due, now), early=False, in_doubt=in_doubt)
-    if delivery.required and upcoming is RetryStep.FALL_BACK:
-        upcoming = RetryStep.GIVE_UP
     falls_back = history.may_fall_back and not delivery.required
     smtp_from = recipient.last_turn(schedule) if falls_back else None
     return Outlook(_STEPS[upcoming], due, shared, smtp_from)

@@ -45,7 +45,7 @@ class Engine:
         waker = Waker(queue, lambda: live.current.outbound.schedule, routes_are_served)
         self.faults = LocalFaults([self._database, parts.database], waker)
         self.fallback = Fallback(watcher, parts.routing, queue)
-        self.pacing = pacing = Pacing(waker, lambda: watcher.snapshot.usual_concurrency)
+        self.pacing = pacing = Pacing(live, waker, lambda: watcher.snapshot.usual_concurrency)
         reasons = SmtpReasons(live, watcher, parts.routing, parts.discovery, signers, trust)
         poster = Poster(live, ledger, parts.https, parts.capabilities, pacing, signers, waker)
         runner = Runner(

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 
+from idmx_milter.config.live import LiveConfig
 from idmx_milter.net.https import Peer
 from idmx_milter.outbound.delivery.waker import Waker
 from idmx_milter.protocol.domain import Domain
@@ -41,12 +42,19 @@ class Slots:
             self.semaphore.release()
 
     @property
+    def silent_for(self) -> float:
+        return time.monotonic() - self._progress_at
+
+    @property
     def stalls_in(self) -> float:
-        return self._progress_at + STALLED_AFTER - time.monotonic()
+        return STALLED_AFTER - self.silent_for
 
 
 class Pacing:
-    def __init__(self, waker: Waker, smtp_concurrency: Callable[[], int]) -> None:
+    def __init__(
+        self, config: LiveConfig, waker: Waker, smtp_concurrency: Callable[[], int]
+    ) -> None:
+        self._config = config
         self._smtp_concurrency = smtp_concurrency
         self._waker = waker
         self._slots: dict[str, Slots] = {}
@@ -57,9 +65,12 @@ class Pacing:
     def is_slow(self, name: str) -> bool:
         """Whether a person who has pressed Send would wait in vain. For any thread."""
         slots = self._slots.get(name)
-        if slots and slots.users and (slots.users >= slots.limit or slots.stalls_in <= 0):
+        if slots and slots.users and (slots.users >= slots.limit or self._outlasts_a_wait(slots)):
             return True
         return bool(self._lately_slow.get(name))
+
+    def _outlasts_a_wait(self, slots: Slots) -> bool:
+        return slots.silent_for >= self._config.current.outbound.longest_wait
 
     def domain_slot(self, domain: Domain, row: int) -> AbstractAsyncContextManager[Slots]:
         if 0 < (lowered := self._smtp_concurrency()) < MAX_IN_FLIGHT:
@@ -81,7 +92,7 @@ class Pacing:
             try:
                 yield slots
             finally:
-                if slots.stalls_in <= 0:
+                if self._outlasts_a_wait(slots):
                     self._lately_slow.set(name, True, _SLOW_FOR)
                 else:
                     self._lately_slow.forget(name)

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 
-from idmx_milter.outbound.delivery.pacing import STALLED_AFTER
+from idmx_milter.config.load import LONGEST_WAIT
 from idmx_milter.outbound.milter.allowance import PAUSE
 from tests.lab import OUTSIDE, answers, compose, new_tag, wait_for
 from tests.lab.scene import MILTER, TRANSPORT
@@ -38,7 +38,8 @@ def test_a_client_that_sends_without_a_pause_is_served_from_the_queue(scene, hos
 def test_nobody_waits_for_a_domain_that_was_lately_slow_until_it_is_quick_again(
     scene, host, domain
 ):
-    with scene.answering(accept_after(STALLED_AFTER + 0.5)):
+    usual_wait = scene.configured(testing={"longest_wait": None})
+    with usual_wait, scene.answering(accept_after(LONGEST_WAIT + 0.5)):
         scene.way(f"bob@{domain}")
     assert scene.way(f"bob@{domain}") == TRANSPORT
     scene.wait_for_way(domain, MILTER)

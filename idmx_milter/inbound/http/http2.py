@@ -152,6 +152,10 @@ class Http2:
                 self._close()
 
     def _begin(self, stream: int, fields: list[tuple[bytes, bytes]]) -> None:
+        if state := self._h2.streams.get(stream):
+            # HAProxy ends a refused upload early, for which jh2 would end the whole connection.
+            # It has no setting for that. Whoever reads the body checks its length.
+            state._expected_content_length = None
         if _CONTROL.search(b"".join(name + value for name, value in fields)):
             self._reset(stream, ErrorCodes.PROTOCOL_ERROR)
         elif len(self._bodies) >= 2 * MAX_STREAMS:  # streams that the client resets still cost

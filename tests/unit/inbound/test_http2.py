@@ -130,6 +130,17 @@ def test_a_refused_upload_is_answered_and_then_stopped_and_its_room_is_returned(
     talk(script, refuse)
 
 
+def test_an_upload_that_a_proxy_ends_early_leaves_the_other_streams_alone():
+    async def script(client, _):
+        client.begin(1, ("content-length", "1000"))
+        await client.next(frames.HeadersFrame)
+        client.send(frames.DataFrame(1, b"short", flags=["END_STREAM"]))
+        client.begin(3, end=True)
+        assert (await client.next(frames.HeadersFrame, frames.GoAwayFrame)).stream_id == 3
+
+    talk(script, refuse)
+
+
 def test_a_request_that_crosses_the_goaway_is_answered():
     async def script(client, server):
         server.wind_down()

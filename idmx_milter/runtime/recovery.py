@@ -41,6 +41,15 @@ def damage_in(path: Path) -> str | None:
     return None if verdict == "ok" else " ".join(verdict.split())
 
 
+def _written_at(path: Path) -> list[int]:
+    """Not the time of the last change, which SQLite sets when root only reads."""
+    times = []
+    for suffix in ("", "-wal"):
+        with contextlib.suppress(FileNotFoundError):
+            times.append(Path(f"{path}{suffix}").stat().st_mtime_ns)
+    return times
+
+
 class RecoveringDatabase(Database):
     """Starts anew when its file is damaged or deleted. For state without which mail can flow."""
 
@@ -61,17 +70,22 @@ class RecoveringDatabase(Database):
     def connect(self) -> None:
         super().connect()
         self._inode, self._check_at = inode_of(self._path), 0.0
+        self._checked: list[int] = []
 
     async def watch(self) -> None:
         """One round of a chore. Raises Fatal if no new file can be made."""
         if inode_of(self._path) != self._inode:
             await self._start_anew(None)
-        elif (started := time.monotonic()) >= self._check_at or self._suspected:
-            self._suspected = False
+        elif self._suspected or (self._check_at <= time.monotonic() and self._has_changed()):
+            started, written, self._suspected = time.monotonic(), _written_at(self._path), False
             damage = await asyncio.to_thread(damage_in, self._path)
+            self._checked = written
             self._check_at = started + max(time.monotonic() - started, 0.01) / _CHECKING_SHARE
             if damage and inode_of(self._path) == self._inode:
                 await self._start_anew(damage)
+
+    def _has_changed(self) -> bool:
+        return self._checked != _written_at(self._path)
 
     def suspect(self, error: Exception) -> None:
         """The next check of a large file can be minutes away."""

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import shutil
 import sqlite3
 import threading
@@ -100,3 +101,20 @@ def test_a_sound_file_and_one_from_a_later_release_are_left_alone(tmp_path):
 
     asyncio.run(run())
     assert [path.name for path in tmp_path.iterdir() if "-" not in path.name] == ["db"]
+
+
+def test_a_file_is_read_again_only_once_it_has_been_written(tmp_path, monkeypatch):
+    path, checks = tmp_path / "db", []
+    monkeypatch.setattr(recovery, "_CHECKING_SHARE", float("inf"))  # no rest between checks
+    monkeypatch.setattr(recovery, "damage_in", checks.append)
+
+    async def run():
+        database = await filled(path)
+        for _ in range(3):
+            await database.watch()
+        assert len(checks) == 1
+        os.utime(f"{path}-wal", ns=(1, 1))
+        await database.watch()
+        assert len(checks) == 2
+
+    asyncio.run(run())

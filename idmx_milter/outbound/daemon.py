@@ -33,7 +33,7 @@ from idmx_milter.runtime.daemon import Daemon, listen_for_postfix, only_instance
 from idmx_milter.runtime.deadline import die_when_hung
 from idmx_milter.runtime.errors import Fatal
 from idmx_milter.runtime.maillog import start_logging
-from idmx_milter.runtime.memory import return_memory
+from idmx_milter.runtime.memory import return_memory, use_small_pages
 from idmx_milter.runtime.metrics import serve_metrics
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ async def run_sender(config: Config) -> int:
     settings = watcher.snapshot.settings
     require_sending(config)
     work_in_batches()
+    use_small_pages()
     with only_instance(settings.socket_directory, "milter"):
         start_logging("milter", settings["myhostname"], settings.postlog_socket)
         serve_metrics(config.metrics, "milter")

@@ -36,9 +36,11 @@ from idmx_milter.admin.wiring.edits import Files
 from idmx_milter.config.load import DEFAULT_PATH, load_config, parse_config, read_config_text
 from idmx_milter.config.model import Config, KeyFile
 from idmx_milter.postfix.routing import required
-from idmx_milter.postfix.settings.instance import Postfix
+from idmx_milter.postfix.settings import names
+from idmx_milter.postfix.settings.instance import Postfix, Reload
 from idmx_milter.postfix.settings.snapshot import PostfixSnapshot
 from idmx_milter.postfix.settings.values import Settings
+from idmx_milter.postfix.sockets import has_listener
 from idmx_milter.runtime.errors import OperatorError
 from idmx_milter.runtime.listen import Listen
 
@@ -148,7 +150,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"\nPostfix is wired{outcome.value}.")
         _explain_size_limit(plan.current, wanted)
     elif not arguments.no_wiring:
-        print("Postfix is wired already; nothing changed.")
+        reloaded = _predates_wiring(plan) and postfix.reload() is Reload.DONE
+        print(f"Postfix is wired already; {'reloaded it' if reloaded else 'nothing changed'}.")
     remove_leftovers(config, postfix)
     if config.signing and "idmx_border" in wanted.main:
         close_border(config, postfix)
@@ -217,6 +220,12 @@ def _check_bridge(config: Config, wired: Settings, must_start: bool) -> None:
             f"Nothing has changed. Check listen and hostnames in {config.path}."
         )
     print(f"Warning: the bridge will not start here: {obstacle}.\n")
+
+
+def _predates_wiring(plan: editor.Plan) -> bool:
+    """Whether Postfix lacks our services, as when its files were restored while it ran."""
+    ours = {names.FALLBACK_SMTPD, names.INBOUND_SMTPD} & {s.name for s in plan.current.services}
+    return not all(has_listener(plan.settings.queue_directory / "public" / name) for name in ours)
 
 
 def _report_required(config: Config, postfix: Postfix) -> None:

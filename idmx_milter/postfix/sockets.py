@@ -1,5 +1,6 @@
 """Finds the daemon behind one of our sockets."""
 
+import errno
 import socket
 import struct
 from pathlib import Path
@@ -16,3 +17,9 @@ def listening_process(path: Path) -> int | None:
             return None
         credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return int(_CREDENTIALS.unpack(credentials)[0]) or None
+
+
+def has_listener(path: Path) -> bool:
+    """Asks with a socket of the wrong type, so that the listener does not notice."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
+        return link.connect_ex(str(path)) == errno.EPROTOTYPE

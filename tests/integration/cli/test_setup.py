@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from idmx_milter.postfix.sockets import has_listener, listening_process
 from tests.lab import answers, wait_for
 
 OWN_SETTINGS = {
@@ -56,6 +57,20 @@ def test_setup_wires_once_and_undo_restores_everything(host):
     host.cli("setup", "--undo")
     assert configuration(host) == before
     assert "nothing to undo" in host.cli("setup", "--undo").stdout
+
+
+def test_settings_that_were_restored_under_a_running_postfix_come_into_force(host):
+    host.start()
+    assert "nothing changed" in host.cli("setup").stdout
+    backup = files(host)
+    host.cli("setup", "--undo")
+    sockets = [host.queue_dir / "public" / name for name in ("idmx-in", "idmx-fallback")]
+    host.reload_postfix()
+    assert not any(map(has_listener, sockets))
+    for path, content in backup.items():
+        path.write_bytes(content)
+    assert "wired already; reloaded it" in host.cli("setup").stdout
+    wait_for(lambda: all(map(listening_process, sockets)), "Postfix to offer our services")
 
 
 def test_later_edits_survive_setup_and_undo(host):

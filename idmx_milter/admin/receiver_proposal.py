@@ -18,6 +18,7 @@ Nothing has changed. To get one, and have Postfix serve it:
 
   certbot certonly --standalone -d {host}
   postconf -e 'smtpd_tls_chain_files = {live}/privkey.pem, {live}/fullchain.pem'
+  postconf -X smtpd_tls_cert_file smtpd_tls_key_file
   postfix reload
 
 If a web server has port 80, use certbot's --webroot in place of --standalone.

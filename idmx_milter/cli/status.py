@@ -106,10 +106,11 @@ def _held(delivery: Delivery, schedule: Schedule) -> Iterator[dict[str, Any]]:
 
 
 def _describe(report: dict[str, Any], unread: int) -> Iterator[str]:
+    mode = "in observe mode" if report["mode"] == "observe" else report["mode"]
     if obstacle := report["obstacle"]:
-        yield f"Sending is {report['mode']}, but {obstacle}. Run 'postfix-idmx doctor'."
+        yield f"Sending is {mode}, but {obstacle}. Run 'postfix-idmx doctor'."
     else:
-        yield f"Sending is {report['mode']}."
+        yield f"Sending is {mode}."
     if keyless := report["keyless"]:
         yield f"Note: {keyless}."
     routes = [

@@ -13,6 +13,7 @@ from idmx_milter.outbound.tallies import Tally
 from idmx_milter.outbound.unsigned import NO_KEY_FOR
 
 KEPT_DAYS = 30
+OBSERVING = "outbound.mode is observe"
 NOT_ROUTED = "the domain had no IDMX route when the message was submitted"
 
 # In milliseconds, and up to more than the five days for which a delivery is tried.

@@ -32,6 +32,7 @@ from dataclasses import dataclass
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.discovery.decision import Choice, Decision
 from idmx_milter.discovery.discovery import Discovery
+from idmx_milter.outbound.counts import OBSERVING
 from idmx_milter.outbound.delivery.machine import Facts
 from idmx_milter.outbound.delivery.state import Delivery
 from idmx_milter.outbound.message.content import MAX_HEAD
@@ -137,7 +138,7 @@ class SmtpReasons:
     def _preference(self, decision: Decision, signer: Signer | CannotSign) -> str | None:
         rollout = self._config.current.outbound.rollout
         if not rollout.sends(decision.domain):
-            return rollout.exclusion(decision.domain) or "outbound.mode is observe"
+            return rollout.exclusion(decision.domain) or OBSERVING
         if decision.choice is not Choice.IDMX:
             return decision.reason
         return str(signer) if isinstance(signer, CannotSign) else None

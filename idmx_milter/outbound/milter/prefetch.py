@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from idmx_milter.config.live import LiveConfig
 from idmx_milter.discovery.decision import Choice, Decision
 from idmx_milter.discovery.parts import DiscoveryParts
-from idmx_milter.outbound.counts import Counts, MailPath
+from idmx_milter.outbound.counts import OBSERVING, Counts, MailPath
 from idmx_milter.outbound.milter.rehearsal import Rehearsal
 from idmx_milter.outbound.milter.submission import Submission
 from idmx_milter.outbound.milter.triage import Verdict
@@ -71,6 +71,8 @@ class RoutePrefetch:
         routed = set() if observing else routed | usable.keys()
         for domain in (target.domain for target in verdict.unrouted if target.domain not in routed):
             reason = (verdict.reasons[domain] or self.why_not(domain, postfix)) if domain else ""
+            if observing and domain in usable:
+                reason = OBSERVING
             self._counts.add(MailPath.SMTP, 1, domain or "", reason)
         if observing:
             await self._rehearsal.observe(submission, usable, postfix)

@@ -38,6 +38,8 @@ def test_observe_sends_by_smtp_and_records_what_would_have_gone_over_idmx(scene,
         assert scene.way(f"unsigned@{new}", sender="x@elsewhere.test") == SMTP
         wait_for(lambda: len(host.log_lines("status=observed")) >= 3)  # mail does not wait for it
         assert new not in host.routes()
+        wait_for(lambda: "outbound.mode is observe" in host.cli("status").stdout)
+        assert host.cli("status").stdout.startswith("Sending is in observe mode.")
     observed = [line.split("to=<")[1].split(">")[0] for line in host.log_lines("status=observed")]
     assert sorted(observed) == sorted([f"seen@{peer}", f"seen@{new}", f"local@{new}"])
 

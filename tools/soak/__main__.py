@@ -19,7 +19,7 @@ def parse_arguments():
     )
     parser.add_argument("--messages", type=int, default=20_000, help="how many to send")
     parser.add_argument("--seed", type=int, default=1, help="of the messages and the faults")
-    parser.add_argument("--rate", type=int, default=80, help="messages a second, at most")
+    parser.add_argument("--rate", type=int, default=72, help="messages a second, at most")
     parser.add_argument("--blackout", type=int, default=180, help="seconds without our daemons")
     parser.add_argument("--logs", type=Path, default="build/soak", help="where to keep the logs")
     parser.add_argument("--no-damage", action="store_true", help="harm no file; no blackout")

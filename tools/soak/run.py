@@ -39,7 +39,7 @@ class Soak:
     def run(self):
         """A daemon that is killed cannot grow, so the kills end and the same processes go on."""
         # With a kill every few seconds, IDMX is down for most of the time.
-        self._stretch(0, 40, without=(), share_of_rate=0.5)
+        self._stretch(0, 40, without=(), share_of_rate=2 / 3)
         blackout = None if faults.BLACKOUT in self._without else self._send_through_blackout
         self._stretch(40, 60, (*_TO_US, *_HINDER_SMTP), blackout)
         for stretch in (
@@ -58,7 +58,8 @@ class Soak:
         self._longest_queue = max(self._longest_queue, queued)
         sent = time.monotonic()
         upkeep.drain(self.scene)
-        took = f"sent in {sent - began:.0f} s, drained in {time.monotonic() - sent:.0f} s"
+        reached, draining = len(messages) / (sent - began), time.monotonic() - sent
+        took = f"sent at {reached:.0f}/s, drained in {draining:.0f} s"
         print(f"{start} to {end} %: {took}, at most {queued:,} queued", file=sys.stderr)
 
     def _send(self, messages):

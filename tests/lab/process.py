@@ -112,6 +112,16 @@ class Process:
     def descriptors(self):
         return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
 
+    def nameless_files(self, under):
+        """Those that it holds open below a directory."""
+        targets = []
+        for descriptor in Path(f"/proc/{self.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                targets.append(str(descriptor.readlink()))
+        return [
+            name for name in targets if name.startswith(f"{under}/") and name.endswith("(deleted)")
+        ]
+
 
 class Daemon(Process):
     """One of the product's daemons."""

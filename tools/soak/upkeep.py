@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from pathlib import Path
 
 from idmx_milter.config.load import load_config
 from idmx_milter.outbound.delivery import schema
@@ -120,11 +119,8 @@ def leftovers(scene):
             if path.is_file() and not _KEPT_FILE.fullmatch(path.name):
                 yield f"leftover file: {path}"
     for name, daemon in scene.daemons.items():
-        for descriptor in Path(f"/proc/{daemon.pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                target = str(descriptor.readlink())
-                if target.startswith(str(scene.lab.directory)) and target.endswith("(deleted)"):
-                    yield f"{name}: a spool file is still open: {target}"
+        for target in daemon.nameless_files(scene.lab.directory):
+            yield f"{name}: a spool file is still open: {target}"
         raised = Counter(_TRACEBACK.findall(whole(scene.log_of(name))))
         for (place, error), count in raised.items():
             yield f"{name}: {count} tracebacks from {place}: {error}"

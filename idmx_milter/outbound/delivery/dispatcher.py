@@ -21,6 +21,7 @@ class _Waiter:
     by_domain: Recipients
     answer: Callable[[Reports], None]
     reports: Reports = field(default_factory=dict)
+    ended: int = 0  # of its domains' runs
     deadline: asyncio.TimerHandle = field(init=False)
 
 
@@ -80,6 +81,9 @@ class Dispatcher:
             report = Report.deferring(addresses, "4.3.0", text)
         finally:
             del self._running[asyncio.current_task()]
+            waiter.ended += 1
+            if waiter.ended == len(waiter.by_domain):
+                mail.content.body.close()  # an error's traceback would hold it for long
         if report:
             waiter.reports[domain] = report
         if len(waiter.reports) == len(waiter.by_domain):

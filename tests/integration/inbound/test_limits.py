@@ -4,7 +4,6 @@ import contextlib
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -36,11 +35,7 @@ def stall(link, signer, host, count, length=1000):
 
 
 def spool_files(host):
-    targets = []
-    for descriptor in Path(f"/proc/{host.bridge.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            targets.append(str(descriptor.readlink()))
-    return [name for name in targets if "/inbound/" in name and name.endswith("(deleted)")]
+    return host.bridge.nameless_files(host.state_dir / "inbound")
 
 
 def test_refusals_in_mid_upload_leave_other_streams_alone(lab, host, sender):

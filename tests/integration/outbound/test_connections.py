@@ -80,6 +80,15 @@ def test_endless_failures_defer_the_message(sender, routed, answer):
     assert len(receiver.posts) == 3
 
 
+@pytest.mark.parametrize("by", ["submit", "sendmail"])
+@pytest.mark.parametrize("answer", [refuse, hang_up, problem(503, "temporary_failure")])
+def test_a_failed_request_frees_its_spool_file(sender, routed, answer, by):
+    receiver = routed(answer)
+    sender.send(f"bob@{receiver.domain}", LARGE * 20, by=by)
+    sender.wait_for_deferral(f"bob@{receiver.domain}")
+    assert not sender.milter.nameless_files(sender.state_dir)
+
+
 def test_connections_that_a_nat_has_forgotten(sender, routed):
     receiver = routed()
     used_and_idle(sender, receiver, b"Hello.\r\n", LARGE)

@@ -10,7 +10,7 @@ ROWS = {
         *(other_mail.legacy, speed.latency, speed.loopback, speed.distant, speed.remote),
         *(speed.mailing, speed.large, speed.recipients, speed.spread),
         *(other_mail.beside, other_mail.unknown, other_mail.dead),
-        *(stacks.mailcow, stacks.mailinabox, commands.commands, trace.trace),
+        *(stacks.mailcow, commands.commands, trace.trace),
         *(growth.policy, growth.backlog, growth.stalled, growth.records, growth.memory),
     )
 }

@@ -59,6 +59,8 @@ def test_a_redirect_cannot_be_told_from_a_strangers_forward(sender, up, mx):
 
 
 def test_it_waits_while_our_daemons_are_dead(sender, up, mx):
+    # A kill would lose results that are not yet saved, and their mail would count as waiting.
+    wait_for(lambda: not sender.cli_json("status")["held"])
     for daemon in sender.daemons:
         daemon.kill()
     tag = sender.send("dead@up.test")

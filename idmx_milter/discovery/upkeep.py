@@ -52,7 +52,8 @@ class Upkeep:
     async def review(self) -> None:
         """When Postfix's settings or ours change, finds the routes that this affects."""
         snapshot, config = await self._watcher.current(), self._config.current
-        if self._reviewed != (snapshot, config):
+        # Equal settings count as new: a route may have been judged under others in between.
+        if not self._reviewed or self._reviewed[0] != snapshot or self._reviewed[1] is not config:
             after = ""
             while routes := self._routes("domain > ? ORDER BY domain LIMIT ?", after, _BATCH):
                 await self._review(routes, snapshot)

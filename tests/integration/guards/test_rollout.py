@@ -102,6 +102,14 @@ def test_percent_is_a_stable_share_that_only_grows(scene, host):
     assert set(domains) > shares[0] > shares[1] > shares[2] == set()
 
 
+def test_a_change_that_is_undone_between_two_reviews_leaves_no_verdict(scene, host):
+    domain = scene.routed_domain()
+    for _ in range(5):  # a review may come in between
+        with scene.configured(outbound={"percent": 0}):
+            host.cli("discover", domain)
+        scene.wait_for_route(domain)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [('[outbound\nmode = "off"', "not valid TOML"), ('[outbound]\nmode = "of"', "outbound.mode")],

@@ -56,11 +56,13 @@ def open_read_only(path: Path, migrations: Sequence[str]) -> sqlite3.Connection 
 
 
 def open_unattended(path: Path) -> sqlite3.Connection:
-    """For a database that nobody has open. It writes nothing, so the disk may be full."""
-    has_log = Path(f"{path}-wal").exists()
-    options = "mode=ro&vfs=unix-none" if has_log else "immutable=1"
+    """For a database whose daemon is down or starting. The disk may be full.
+
+    It keeps to SQLite's locks: without them, closing would delete a log that is in use.
+    """
+    has_log, has_index = (Path(f"{path}-{part}").exists() for part in ("wal", "shm"))
+    options = f"mode=ro&readonly_shm={has_index:d}" if has_log else "immutable=1"
     connection = sqlite3.connect(f"{path.as_uri()}?{options}", uri=True)
-    connection.execute("PRAGMA locking_mode=EXCLUSIVE")  # the log's index is then kept in memory
     connection.row_factory = sqlite3.Row
     return connection
 
